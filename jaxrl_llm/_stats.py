@@ -1,0 +1,81 @@
+"""Masked statistics that the formulas share. A missing reward is NaN."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_llm.errors import require
+
+Number: TypeAlias = float | Array
+"""A hyperparameter: a Python number, or a tracer when it is swept."""
+
+
+def is_zero(number: Any) -> bool:
+    """Whether `number` is a plain 0, so that its term can be left out. Never true of a tracer."""
+    return isinstance(number, int | float) and number == 0
+
+
+def constant(x: Any) -> Array:
+    """`x` as a float array that carries no gradient."""
+    return jax.lax.stop_gradient(jnp.asarray(x, float))
+
+
+def divide(top: Any, bottom: Any) -> Array:
+    """`top / bottom`, and 0 where `bottom` is not positive."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
+def batch_sum(x: Array, axis_name: str | None = None) -> Array:
+    """The sum of `x`, over all devices of `axis_name` if one is given."""
+    return x.sum() if axis_name is None else jax.lax.psum(x.sum(), axis_name)
+
+
+def masked_mean(x: Array, mask: Array, axis_name: str | None = None) -> Array:
+    """The mean of `x` where `mask` holds; 0 if it holds nowhere."""
+    return divide(batch_sum(jnp.where(mask, x, 0), axis_name), batch_sum(mask, axis_name))
+
+
+def known_mean(x: Array) -> Array:
+    """The mean of the entries of `x` that are not missing."""
+    return masked_mean(x, ~jnp.isnan(x))
+
+
+def objectives_first(rewards: Any) -> Array:
+    """Turn `[P, G, K]` into `[K, P, G]`, and a single objective `[P, G]` into `[1, P, G]`."""
+    rewards = constant(rewards)
+    chex.assert_rank(rewards, {1, 2, 3})
+    return jnp.moveaxis(rewards, -1, 0) if rewards.ndim == 3 else rewards[None]
+
+
+class Moments(NamedTuple):
+    """Statistics over the last axis, which `mean`, `variance` and `count` keep with size 1."""
+
+    centred: Array
+    mean: Array
+    variance: Array
+    count: Array
+
+
+def moments(x: Array, ddof: Number = 1) -> Moments:
+    """Moments of the known entries. Missing entries and tied rows centre to exactly 0."""
+    known = ~jnp.isnan(x)
+    count = known.sum(-1, keepdims=True)
+    high = jnp.max(x, -1, keepdims=True, where=known, initial=-jnp.inf)
+    low = jnp.min(x, -1, keepdims=True, where=known, initial=jnp.inf)
+    # The rounded mean of equal numbers can differ from them, which a division would blow up.
+    mean = jnp.where(high == low, high, divide(jnp.sum(x, -1, keepdims=True, where=known), count))
+    centred = jnp.where(known, x - mean, 0)
+    return Moments(centred, mean, divide((centred**2).sum(-1, keepdims=True), count - ddof), count)
+
+
+def group_moments(rewards: Array, ddof: Number = 1) -> Moments:
+    """`moments` for a method that compares the responses to a prompt with each other."""
+    require(
+        rewards.shape[-1] > 1,
+        "This method compares the responses within a group, so a group of 1 gives it no signal. "
+        "Use a group of 2 or more, or a method that needs none (reinforce, reinforce-pp, remax).",
+    )
+    return moments(rewards, ddof)

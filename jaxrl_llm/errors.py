@@ -1,0 +1,20 @@
+"""The one exception that means "change your input" and not "this is a bug"."""
+
+import traceback
+
+
+class InputError(ValueError):
+    """A setting, file or user function cannot be used. The message gives the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError` with `message` unless `condition` holds."""
+    if not condition:
+        raise InputError(message)
+
+
+def summarise(error: BaseException, filename: str | None) -> str:
+    """An exception from a user's code in one line, with the place in `filename` that raised it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == filename]
+    place = f" ({filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,37 @@
+"""Losses that add and scale: `clipped(clipping.dynamic, token_mean) + 0.01 * kl()`.
+
+Call one with arrays to get the scalar to minimise:
+`loss(logp=..., old_logp=..., advantages=..., mask=...)`.
+"""
+
+from jaxrl_llm.losses.aggregation import (
+    seq_mean_token_mean,
+    seq_mean_token_sum,
+    seq_mean_token_sum_norm,
+    seq_sum_token_mean,
+    token_mean,
+)
+from jaxrl_llm.losses.algebra import Loss, per_token
+from jaxrl_llm.losses.regularisers import entropy, k1, k2, k3, kl
+from jaxrl_llm.losses.surrogates import cispo, clipped, dppo, gspo, policy_gradient, ratio
+
+__all__ = [
+    "Loss",
+    "cispo",
+    "clipped",
+    "dppo",
+    "entropy",
+    "gspo",
+    "k1",
+    "k2",
+    "k3",
+    "kl",
+    "per_token",
+    "policy_gradient",
+    "ratio",
+    "seq_mean_token_mean",
+    "seq_mean_token_sum",
+    "seq_mean_token_sum_norm",
+    "seq_sum_token_mean",
+    "token_mean",
+]

@@ -1,0 +1,168 @@
+"""A method: everything that turns rollouts into new weights."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_llm import _by_name
+from jaxrl_llm._stats import Number, is_zero
+from jaxrl_llm.advantages import Stateful
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.losses import Loss
+
+_NOT_NEGATIVE = ("lr", "warmup_steps", "weight_decay")
+_POSITIVE = ("decay_steps", "max_grad_norm")
+_BELOW_ONE = ("b1", "b2")
+COUNTS = ("minibatches", "epochs", "sampling_rounds")
+SETTINGS = (*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, "mask_truncated")
+"""The fields of `Method` that can be set by name on any method."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Method:
+    """An advantage, a loss, an optimiser and a way to collect rollouts.
+
+    Attributes:
+        advantage: Takes rewards, `[P, G]` or `[P, G, K]` when there are several, and returns
+            `[P, G]`, or `[P, G, T]` if it reads `mask`. It is also passed any of `mask`, `ids`,
+            `old_logp`, `ref_logp`, `greedy_rewards` and `max_length` that it names.
+        loss: Built from the parts in `losses`.
+        lr: The peak learning rate, or an optax schedule over rollouts.
+        warmup_steps: The rate rises linearly over this many rollouts.
+        decay_steps: If set, the rate follows a cosine down to 0 at this rollout.
+        weight_decay: AdamW's, like `b1` and `b2`.
+        max_grad_norm: Gradients are clipped to this global norm, unless it is None.
+        optimizer: Replaces AdamW: a function of the learning rate, such as `optax.sgd`.
+        minibatches: Updates in one pass over a rollout, at most one per prompt.
+        epochs: Passes over each rollout.
+        sampling_rounds: Above 1, tied groups are dropped and new prompts are sampled to replace
+            them, in at most this many rounds (DAPO's dynamic sampling).
+        mask_truncated: Leave responses that ran into the length limit out of the loss.
+        reward_range: If set, a reward outside `(low, high)` stops the run.
+        diagnostics: Extra metrics, such as those in `diagnostics`.
+        name: Recorded in the run folder, like `hyperparameters`.
+    """
+
+    advantage: Callable[..., Array] | Stateful
+    loss: Loss
+    _: dataclasses.KW_ONLY
+    lr: Number | Callable[[Any], Any] = 1e-6
+    warmup_steps: Number = 0
+    decay_steps: Number | None = None
+    weight_decay: Number = 0.0
+    b1: Number = 0.9
+    b2: Number = 0.999
+    max_grad_norm: Number | None = 1.0
+    optimizer: Callable[[Any], optax.GradientTransformation] | None = None
+    minibatches: int = 1
+    epochs: int = 1
+    sampling_rounds: int = 1
+    mask_truncated: bool = False
+    reward_range: tuple[Number, Number] | None = None
+    diagnostics: Sequence[Callable[..., Mapping[str, Array]]] = ()
+    name: str = "custom"
+    hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.loss, Loss),
+            "A method's loss must be built from `losses`, as in losses.clipped() or "
+            "losses.per_token(your_function).",
+        )
+        require(
+            self.optimizer is None or callable(self.optimizer),
+            "optimizer must be a function of the learning rate: optax.sgd, not optax.sgd(0.1).",
+        )
+        for name in COUNTS:
+            count = getattr(self, name)
+            require(
+                isinstance(count, int) and count > 0,
+                f"{name} must be a whole number from 1, not {count!r}.",
+            )
+        for name in SETTINGS:
+            value = getattr(self, name)
+            require(not isinstance(value, str), f"{name} cannot be the text {value!r}.")
+            if isinstance(value, int | float):
+                require(0 <= value < float("inf"), f"{name} must be 0 or more, not {value}.")
+                require(name not in _POSITIVE or value > 0, f"{name} must be above 0, or None.")
+                require(name not in _BELOW_ONE or value < 1, f"{name} must be below 1.")
+
+    @property
+    def _advantage_function(self) -> Callable[..., Any]:
+        return self.advantage.update if isinstance(self.advantage, Stateful) else self.advantage
+
+    def _needs(self, name: str) -> bool:
+        """Whether the advantage, the loss or a diagnostic reads the input `name`."""
+        readers = (self._advantage_function, *self.diagnostics)
+        return name in self.loss.inputs or any(name in _by_name.parameters(f) for f in readers)
+
+    def _check_rewards(self, lowest: ArrayLike, highest: ArrayLike) -> None:
+        if self.reward_range is not None:
+            low, high = self.reward_range
+            seen = np.append(lowest, highest)
+            outside = seen[(seen < np.float32(low)) | (seen > np.float32(high))]
+            if outside.size:
+                raise InputError(
+                    f"A reward of {outside[0]:g} is outside the range [{low}, {high}] that "
+                    f"{self.name} was given. Rescale the reward, or set reward_min and reward_max "
+                    "(--set reward_min=X --set reward_max=Y)."
+                )
+
+    def _rate(self, step: Array) -> Array:
+        """The learning rate for the rollout that follows `step` finished ones."""
+        rate = jnp.asarray(self.lr(step) if callable(self.lr) else self.lr, jnp.float32)
+        if not is_zero(self.warmup_steps):
+            rate *= jnp.minimum(1, (step + 1) / jnp.maximum(self.warmup_steps, 1))
+        if self.decay_steps is not None:
+            rate *= optax.cosine_decay_schedule(1.0, 1)(step / self.decay_steps)
+        return rate
+
+    def _optimizer(self, rate: Number) -> optax.GradientTransformation:
+        limit = jnp.inf if self.max_grad_norm is None else self.max_grad_norm
+        inner = (
+            self.optimizer(rate)
+            if self.optimizer
+            else optax.adamw(rate, self.b1, self.b2, weight_decay=self.weight_decay)
+        )
+        return optax.chain(optax.clip_by_global_norm(limit), inner)
+
+
+Recipe: TypeAlias = Method | Callable[..., Method]
+"""A method, or a function from hyperparameters to one."""
+
+
+def _own_settings(recipe: Recipe) -> list[str]:
+    return [] if isinstance(recipe, Method) else list(_by_name.parameters(recipe))
+
+
+def settings_of(recipe: Recipe) -> list[str]:
+    """The names that `configure` accepts for `recipe`."""
+    return list(dict.fromkeys([*_own_settings(recipe), *SETTINGS]))
+
+
+def configure(recipe: Recipe, **values: Any) -> Method:
+    """Build `recipe` with the values that it names, and set the others on the resulting method."""
+    valid = settings_of(recipe)
+    unknown = [name for name in values if name not in valid]
+    require(
+        not unknown,
+        f"This method has no setting {', '.join(unknown)}. It has: {', '.join(valid)}.",
+    )
+    if isinstance(recipe, Method):
+        return dataclasses.replace(recipe, **values)
+    own = {name: values.pop(name) for name in _own_settings(recipe) if name in values}
+    method = _by_name.call(recipe, own)
+    name = _by_name.name_of(recipe)
+    require(
+        isinstance(method, Method), f"{name} must return a Method, not {type(method).__name__}."
+    )
+    recorded = {**method.hyperparameters, **_by_name.defaults(recipe), **own}
+    return dataclasses.replace(
+        method, name=name.replace("_", "-"), hyperparameters=recorded, **values
+    )

@@ -1,0 +1,275 @@
+"""The papers and their baselines, each composed from the formulas with the paper's defaults.
+
+Each takes its own hyperparameters and any setting of `Method`: `dcpo(eps_high=0.3, lr=1e-5)`.
+Methods that exist for their trust region make four updates per rollout, since no bound can act
+on the first.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from jax import Array
+
+from jaxrl_llm import advantages, clipping, diagnostics, losses
+from jaxrl_llm._stats import Number, is_zero
+from jaxrl_llm.errors import require
+from jaxrl_llm.losses.aggregation import Aggregation
+from jaxrl_llm.method import Method, configure
+
+__all__ = [
+    "bnpo",
+    "cispo",
+    "dapo",
+    "dcpo",
+    "dppo",
+    "dr_grpo",
+    "gdpo",
+    "grpo",
+    "gspo",
+    "mo_grpo",
+    "reinforce",
+    "reinforce_pp",
+    "reinforce_pp_baseline",
+    "remax",
+    "rloo",
+]
+
+
+def _paper(recipe: Callable[..., Method]) -> Callable[..., Method]:
+    """Let `recipe` take the settings of `Method` too, and record what it was given."""
+
+    @functools.wraps(recipe)
+    def build(**values: Any) -> Method:
+        return configure(recipe, **values)
+
+    return build
+
+
+def _ppo(
+    eps_low: Number, eps_high: Number, aggregation: Aggregation, dual_clip: Number | None = None
+) -> losses.Loss:
+    bounds = partial(clipping.fixed, eps_low=eps_low, eps_high=eps_high)
+    return losses.clipped(bounds, aggregation, dual_clip=dual_clip)
+
+
+@_paper
+def bnpo(
+    *,
+    alpha: Number | None = None,
+    beta: Number | None = None,
+    decompose: bool = True,
+    reward_min: Number = 0.0,
+    reward_max: Number = 1.0,
+    max_weight: Number = 1e6,
+    eps_low: Number = 0.2,
+    eps_high: Number = 0.28,
+    dual_clip: Number | None = 10.0,
+) -> Method:
+    """BNPO (2506.02864). Without `decompose`, the rewards are averaged before the one fit."""
+    options: dict[str, Any] = {"alpha": alpha, "beta": beta, "max_weight": max_weight}
+    options |= {"reward_min": reward_min, "reward_max": reward_max}
+
+    def parts(rewards: Array) -> Array:
+        together = rewards.ndim == 3 and not decompose
+        return advantages.total(rewards) / rewards.shape[-1] if together else rewards
+
+    return Method(
+        lambda rewards: advantages.bnpo(parts(rewards), **options),
+        _ppo(eps_low, eps_high, losses.seq_mean_token_sum, dual_clip),
+        diagnostics=[lambda rewards: diagnostics.beta_fit(parts(rewards), **options)],
+        reward_range=(reward_min, reward_max),
+        warmup_steps=10,
+    )
+
+
+@_paper
+def dcpo(
+    *,
+    eps_low: Number = 0.16,
+    eps_high: Number = 0.2,
+    max_ratio: Number = 10.0,
+    dual_clip: Number | None = 10.0,
+    ddof: Number = 1,
+    window: Number | None = None,
+    max_window: int = 32,
+    dynamic_clipping: bool = True,
+    smoothing: bool = True,
+    only_token_mean: bool = True,
+) -> Method:
+    """DCPO (2509.02333). Switching one of its three parts off puts GRPO's in its place."""
+    dynamic = partial(clipping.dynamic, max_ratio=max_ratio)
+    bounds: Callable[..., tuple[Array, Array]] = dynamic if dynamic_clipping else clipping.fixed
+    sas = advantages.sas(ddof=ddof, window=window, max_window=max_window)
+    return Method(
+        sas if smoothing else partial(advantages.grpo, ddof=ddof),
+        losses.clipped(
+            partial(bounds, eps_low=eps_low, eps_high=eps_high),
+            losses.seq_sum_token_mean if only_token_mean else losses.seq_mean_token_mean,
+            dual_clip=dual_clip,
+        ),
+        diagnostics=[diagnostics.history] if smoothing else [],
+        warmup_steps=10,
+        weight_decay=0.1,
+        minibatches=4,
+    )
+
+
+@_paper
+def mo_grpo(
+    *,
+    weights: Sequence[Number] | None = None,
+    ddof: Number = 0,
+    divide_by_sqrt_k: bool = True,
+    eps_low: Number = 0.2,
+    eps_high: Number = 0.2,
+    kl_coef: Number = 0.04,
+) -> Method:
+    """MO-GRPO (2509.22047): GRPO with each reward standardised before they are summed."""
+    return Method(
+        partial(advantages.mo_grpo, weights=weights, ddof=ddof, divide_by_sqrt_k=divide_by_sqrt_k),
+        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
+    )
+
+
+@_paper
+def grpo(
+    *,
+    ddof: Number = 1,
+    eps_low: Number = 0.2,
+    eps_high: Number = 0.2,
+    kl_coef: Number = 0.04,
+    kl_estimator: str = "k3",
+) -> Method:
+    """GRPO (2402.03300)."""
+    return Method(
+        partial(advantages.grpo, ddof=ddof),
+        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(kl_estimator),
+    )
+
+
+@_paper
+def gdpo(
+    *,
+    weights: Sequence[Number] | None = None,
+    ddof: Number = 1,
+    eps_low: Number = 0.2,
+    eps_high: Number = 0.2,
+    kl_coef: Number = 0.04,
+) -> Method:
+    """GDPO (2601.05242): each reward standardised, then their sum whitened over tokens."""
+    return Method(
+        partial(advantages.gdpo, weights=weights, ddof=ddof),
+        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
+    )
+
+
+@_paper
+def dr_grpo(
+    *, eps_low: Number = 0.2, eps_high: Number = 0.2, norm_length: Number | None = None
+) -> Method:
+    """Dr. GRPO (2503.20783): no division by the group's deviation or the response's length."""
+    aggregation: Aggregation = losses.seq_mean_token_sum_norm
+    if norm_length is not None:
+        aggregation = partial(aggregation, norm_length=norm_length)
+    return Method(advantages.dr_grpo, _ppo(eps_low, eps_high, aggregation))
+
+
+@_paper
+def dapo(
+    *,
+    eps_low: Number = 0.2,
+    eps_high: Number = 0.28,
+    dual_clip: Number | None = 10.0,
+    buffer_length: Number | None = None,
+    overlong_factor: Number = 1.0,
+) -> Method:
+    """DAPO (2503.14476). The overlong buffer is by default a sixth of the generation limit."""
+
+    def penalty(mask: Array, max_length: int) -> Array:
+        buffer = max_length // 6 if buffer_length is None else buffer_length
+        return advantages.overlong_penalty(mask.sum(-1), max_length, buffer, overlong_factor)
+
+    def advantage(rewards: Array, mask: Array, max_length: int) -> Array:
+        return advantages.grpo(advantages.total(rewards) + penalty(mask, max_length))
+
+    def logged(rewards: Array, mask: Array, max_length: int) -> dict[str, Array]:
+        return {"overlong_penalty": penalty(mask, max_length).mean()}
+
+    loss = _ppo(eps_low, eps_high, losses.token_mean, dual_clip)
+    return Method(advantage, loss, diagnostics=[logged], sampling_rounds=10, minibatches=4)
+
+
+@_paper
+def gspo(*, eps_low: Number = 3e-4, eps_high: Number = 4e-4) -> Method:
+    """GSPO (2507.18071): clipping on whole responses."""
+    return Method(advantages.grpo, losses.gspo(eps_low=eps_low, eps_high=eps_high), minibatches=4)
+
+
+@_paper
+def cispo(*, eps_low: Number = 1.0, eps_high: Number = 0.2) -> Method:
+    """CISPO (2506.13585): clip the importance weight and keep every token's gradient."""
+    return Method(advantages.grpo, losses.cispo(eps_low=eps_low, eps_high=eps_high), minibatches=4)
+
+
+@_paper
+def dppo(
+    *,
+    delta: Number | None = None,
+    divergence: clipping.Divergence = "tv",
+    max_ratio: Number | None = None,
+) -> Method:
+    """DPPO (2602.04879) on Dr. GRPO's advantage."""
+    loss = losses.dppo(delta=delta, divergence=divergence, max_ratio=max_ratio)
+    return Method(advantages.dr_grpo, loss, minibatches=4)
+
+
+@_paper
+def reinforce() -> Method:
+    """REINFORCE, with no baseline."""
+    return Method(advantages.reinforce, losses.policy_gradient())
+
+
+@_paper
+def rloo() -> Method:
+    """RLOO (2402.14740): the other responses are the baseline."""
+    return Method(advantages.rloo, losses.policy_gradient())
+
+
+@_paper
+def remax() -> Method:
+    """ReMax (2310.10505): one greedy response, which is not trained on, is the baseline."""
+    return Method(advantages.remax, losses.policy_gradient())
+
+
+@_paper
+def reinforce_pp(
+    *, gamma: Number = 1.0, kl_coef: Number = 0.0, eps_low: Number = 0.2, eps_high: Number = 0.2
+) -> Method:
+    """REINFORCE++ (2501.03262), whose KL penalty is part of each token's reward."""
+
+    def penalised(rewards: Array, mask: Array, old_logp: Array, ref_logp: Array) -> Array:
+        penalty = kl_coef * losses.k1(old_logp, ref_logp)
+        return advantages.reinforce_pp(rewards, mask, gamma=gamma, token_penalty=penalty)
+
+    advantage = partial(advantages.reinforce_pp, gamma=gamma) if is_zero(kl_coef) else penalised
+    return Method(advantage, _ppo(eps_low, eps_high, losses.token_mean))
+
+
+@_paper
+def reinforce_pp_baseline(*, eps_low: Number = 0.2, eps_high: Number = 0.2) -> Method:
+    """REINFORCE++ with the group's mean as a baseline (2501.03262)."""
+    return Method(advantages.reinforce_pp_baseline, _ppo(eps_low, eps_high, losses.token_mean))
+
+
+def named(name: str) -> Callable[..., Method]:
+    """The function above that the command line calls `name`."""
+    key = name.lower().replace("++", "-pp").replace("-", "_")
+    require(
+        key in __all__,
+        f"Unknown method {name!r}. Use FILE.py:NAME for your own, or one of: "
+        f"{', '.join(known.replace('_', '-') for known in __all__)}.",
+    )
+    recipe: Callable[..., Method] = globals()[key]
+    return recipe

@@ -1,0 +1,32 @@
+"""The data that flows through a step. P is prompts, G the group, S and T lengths, K rewards."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+
+class Prompts(NamedTuple):
+    """A batch of prompts, padded on the left."""
+
+    ids: Array  # [P]: each prompt's position in its data set
+    tokens: Array  # [P, S]
+    mask: Array  # [P, S]
+
+
+class Rollout(NamedTuple):
+    """G responses to each prompt, padded on the right. A token is any discrete action."""
+
+    prompts: Prompts
+    tokens: Array  # [P, G, T]
+    mask: Array  # [P, G, T]: the tokens that were sampled, the stop token included
+    logp: Array  # [P, G, T]: their log-probs under the sampling policy
+    finished: Array  # [P, G]: whether the response ended by itself
+    rewards: Any = None  # [P, G, K] once graded, with NaN where a reward is missing
+    observations: Any = None  # [P, G, ...]: whatever else the policy needs to score its actions
+
+
+class Scores(NamedTuple):
+    """A policy's view of a rollout's tokens."""
+
+    logp: Array  # [P, G, T]
+    entropy: Array  # [P, G, T]
