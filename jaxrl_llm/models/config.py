@@ -1,0 +1,73 @@
+"""A decoder's architecture, and how it is read from a Hugging Face `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.models.rope import Rope
+
+_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_UNSUPPORTED = {
+    "use_sliding_window": "sliding-window attention",
+    "mlp_bias": "biases in the MLP",
+    "quantization_config": "quantised weights",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The sizes and switches that tell the supported architectures apart."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    norm_eps: float = 1e-6
+    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    tied: bool = True
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
+        """Read a parsed `config.json`, as written by transformers 4 or 5."""
+        kind = config.get("model_type")
+        require(
+            kind in _ARCHITECTURES,
+            f"The architecture {kind!r} is not supported. Use a Qwen2, Qwen2.5, Qwen3 or Llama "
+            f"model (model_type {', '.join(_ARCHITECTURES)}).",
+        )
+        for key, feature in _UNSUPPORTED.items():
+            require(
+                not config.get(key),
+                f"This model has {feature} ({key}), which is not supported. Use one without.",
+            )
+        activation = config.get("hidden_act", "silu")
+        require(activation == "silu", f"hidden_act must be silu, not {activation!r}.")
+        try:
+            heads, width = config["num_attention_heads"], config["hidden_size"]
+            bias = kind != "qwen2" and config.get("attention_bias", False)
+            return cls(
+                vocab_size=config["vocab_size"],
+                width=width,
+                mlp_width=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_dim=config.get("head_dim") or (128 if kind == "qwen3" else width // heads),
+                context=config["max_position_embeddings"],
+                norm_eps=config.get("rms_norm_eps", 1e-6),
+                rope=Rope.from_hugging_face(config),
+                qkv_bias=kind == "qwen2" or bias,
+                out_bias=bias,
+                qk_norm=kind == "qwen3",
+                tied=config.get("tie_word_embeddings", False),
+            )
+        except KeyError as key:
+            raise InputError(f"config.json has no {key}. Save the model again.") from None

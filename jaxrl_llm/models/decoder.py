@@ -1,0 +1,104 @@
+"""The decoder: a whole pass for prefill and training, and a one-token pass for sampling."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_llm.models import attention
+from jaxrl_llm.models.attention import Cache, KeysValues
+from jaxrl_llm.models.config import Config
+from jaxrl_llm.models.layers import INIT, Block, Norm
+
+
+class Decoder(nn.Module):
+    """Qwen2, Qwen2.5, Qwen3 or Llama. The parameters of `layers` are stacked on a first axis.
+
+    `Decoder(config).apply({"params": params}, tokens)` gives logits `[batch, length, vocabulary]`.
+    The backward pass keeps each projection's output and recomputes the rest; with `remat` it
+    keeps only each layer's input.
+    """
+
+    config: Config
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        c = self.config
+        self.embedding = self.param("embedding", INIT, (c.vocab_size, c.width))
+        self.head = self.embedding if c.tied else self.param("head", INIT, (c.vocab_size, c.width))
+        self.norm = Norm(c.norm_eps)
+        keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        self.layers = nn.scan(
+            nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=keep),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=c.layers,
+        )(c)
+
+    def __call__(self, tokens: Array, mask: Array | None = None) -> Array:
+        hidden, _ = self.read(tokens, jnp.ones_like(tokens, bool) if mask is None else mask)
+        return logits(hidden, self.head)
+
+    def output_weights(self) -> Array:
+        """The output head `[vocabulary, width]`."""
+        return self.head.astype(self.dtype)
+
+    def read(
+        self, prompt: Array, prompt_mask: Array, responses: Array | None = None
+    ) -> tuple[Array, KeysValues]:
+        """Run prompts `[P, S]` once, and with them any responses `[P, G, T]` that continue them.
+
+        Returns the hidden states `[P, S + G T, width]`, and every layer's prompt keys and values.
+        """
+        tokens, positions, group = prompt, jnp.maximum(prompt_mask.cumsum(-1) - 1, 0), 0
+        if responses is not None:
+            _, group, length = responses.shape
+            later = prompt_mask.sum(-1, keepdims=True) + jnp.tile(jnp.arange(length), group)
+            tokens = jnp.concatenate([prompt, responses.reshape(len(prompt), -1)], 1)
+            positions = jnp.concatenate([positions, later], 1)
+        attend = partial(attention.packed, prompt_mask=prompt_mask.astype(bool), group=group)
+        rotation = self.config.rope.rotation(positions, self.config.head_dim)
+        x, memory = self.layers(self.embedding[tokens].astype(self.dtype), rotation, attend)
+        return self.norm(x), memory
+
+    def unstack(self) -> list[Any]:
+        """Each layer's variables in the compute type, to be sliced once and not at every token."""
+        stacked = {name: tree["layers"] for name, tree in self.variables.items()}
+        cast = jax.tree.map(lambda x: x.astype(self.dtype) if x.ndim > 2 else x, stacked)
+        return [jax.tree.map(lambda x, i=i: x[i], cast) for i in range(self.config.layers)]
+
+    def step(
+        self,
+        layers: Sequence[Any],
+        caches: Sequence[Cache],
+        prompt_mask: Array,
+        tokens: Array,
+        index: Array,
+    ) -> tuple[Array, list[Cache]]:
+        """Run `tokens` `[P, G]`, each at `index` in its response, through the unstacked layers."""
+        block = Block(self.config, parent=None)
+        positions = prompt_mask.sum(-1, keepdims=True) + index
+        rotation = self.config.rope.rotation(positions, self.config.head_dim)
+
+        @jax.jit  # traced once for all the layers
+        def layer(variables: Any, cache: Cache, x: Array) -> Any:
+            attend = partial(attention.cached, prompt_mask=prompt_mask, cache=cache, index=index)
+            return block.apply(variables, x, rotation, attend)
+
+        x, written = self.embedding[tokens].astype(self.dtype), []
+        for variables, cache in zip(layers, caches, strict=True):
+            x, cache = layer(variables, cache, x)
+            written.append(cache)
+        return self.norm(x), written
+
+
+def logits(hidden: Array, head: Array) -> Array:
+    """Float32 logits `[..., vocabulary]` of hidden states `[..., width]`."""
+    weights = head.astype(hidden.dtype)
+    return jnp.einsum("...d,vd->...v", hidden, weights, preferred_element_type=jnp.float32)
