@@ -1,0 +1,1 @@
+"""Making sense of finished runs."""

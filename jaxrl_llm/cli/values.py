@@ -1,0 +1,98 @@
+"""Turn the text of a flag into what it names: a method, a reward function, a number."""
+
+import ast
+import dataclasses
+import functools
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxrl_llm import methods, rewards
+from jaxrl_llm.errors import InputError, require, summarise
+from jaxrl_llm.method import Method, Recipe
+from jaxrl_llm.rewards.calling import RewardFunction
+
+
+@functools.cache
+def _module(path: Path) -> ModuleType:
+    """Run a user's file once, with its folder importable as for a script."""
+    spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise InputError(f"There is no Python file {path}. Check the path.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"Running {path.name} raised {summarise(error, str(path))}") from None
+    return module
+
+
+def _from_file(text: str) -> Any:
+    path, _, name = text.rpartition(":")
+    require(path.endswith(".py") and name, f"Write {text!r} as FILE.py:NAME.")
+    module = _module(Path(path).expanduser().resolve())
+    defined = [
+        key
+        for key, value in vars(module).items()
+        if isinstance(value, Method) or getattr(value, "__module__", None) == module.__name__
+    ]
+    require(hasattr(module, name), f"{path} has no {name}. It has: {', '.join(defined) or 'none'}.")
+    return getattr(module, name)
+
+
+def method(text: str) -> Recipe:
+    """A built-in method's name, or FILE.py:NAME for a `Method` or a function that returns one."""
+    if ".py" not in text:
+        return methods.named(text)
+    found: Recipe = _from_file(text)
+    if isinstance(found, Method):
+        return dataclasses.replace(found, name=text.rpartition(":")[2])
+    require(callable(found), f"{text} must be a Method, or a function that returns one.")
+    return found
+
+
+def reward(text: str) -> RewardFunction:
+    """A built-in reward's name, or FILE.py:NAME."""
+    name = text.replace("-", "_")
+    require(
+        ".py" in text or name in rewards.__all__,
+        f"Unknown reward {text!r}. Use FILE.py:NAME, or one of: "
+        f"{', '.join(rewards.__all__).replace('_', '-')}.",
+    )
+    function: RewardFunction = _from_file(text) if ".py" in text else getattr(rewards, name)
+    return function
+
+
+def literal(text: str) -> Any:
+    """A number, a list, true, false or none; anything else stays text."""
+    text = text.strip()
+    try:
+        word = text.lower() in ("true", "false", "none")
+        return ast.literal_eval(text.capitalize() if word else text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def assignments(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    """The values of NAME=VALUE pairs by name."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        name = name.strip().replace("-", "_")
+        require(name and equals, f"{flag} takes NAME=VALUE, not {text!r}.")
+        require(name not in pairs, f"{flag} gives {name} twice. Keep one.")
+        pairs[name] = value
+    return pairs
+
+
+def mesh(text: str | None) -> dict[str, int] | None:
+    """Axis sizes, written as `data=2`."""
+    if text is None:
+        return None
+    sizes = assignments("--mesh", text.split(","))
+    require(all(x.strip().isdecimal() for x in sizes.values()), "Write --mesh as in data=2.")
+    return {axis: int(size) for axis, size in sizes.items()}

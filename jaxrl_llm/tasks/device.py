@@ -1,0 +1,44 @@
+"""What the training step asks of a task that is pure JAX."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxrl_llm.rollout import Prompts, Rollout
+
+
+class DeviceTask(struct.PyTreeNode, kw_only=True):
+    """A pytree with two pure methods, so that a whole run on it compiles into one program.
+
+    `size` is the number of prompts. Subclasses are dataclasses, like those of `Policy`.
+    """
+
+    size: int = struct.field(pytree_node=False, default=1)
+    reward_names: tuple[str, ...] = struct.field(pytree_node=False, default=("reward",))
+
+    def prompts(self, ids: Array) -> Prompts:
+        """The prompts numbered `ids` `[P]`. By default a prompt's one token is its number."""
+        return Prompts(ids, ids[:, None], jnp.ones((len(ids), 1), bool))
+
+    def rewards(self, rollout: Rollout, key: Array) -> Array:
+        """The rewards `[P, G]`, or `[P, G, K]` in the order of `reward_names`."""
+        raise NotImplementedError(f"{type(self).__name__} must define rewards")
+
+    def describe(self) -> dict[str, Any]:
+        """The settings to record in a run folder. A run resumes only if they are unchanged."""
+        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self))
+        fields = dataclasses.fields(self)
+        static = {
+            f.name: getattr(self, f.name) for f in fields if f.metadata.get("pytree_node") is False
+        }
+        return {
+            "task": type(self).__name__,
+            "task_settings": static,
+            "data": hashlib.sha256(content).hexdigest()[:16],
+        }

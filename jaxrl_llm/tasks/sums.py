@@ -1,0 +1,31 @@
+"""The quick start's task."""
+
+import itertools
+import random
+
+from jaxrl_llm.rewards import finished_math
+from jaxrl_llm.tasks.text import Row, TextTask
+
+_BELOW, _HELD_OUT = 50, 128
+
+
+def _row(a: int, b: int) -> Row:
+    return {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+
+
+def arithmetic() -> TextTask:
+    """Sums of two numbers under 50, rewarded when the response is right and ends by itself.
+
+    The 128 held-out pairs are never trained on, in either order.
+    """
+    pairs = list(itertools.combinations_with_replacement(range(_BELOW), 2))
+    rng = random.Random(0)
+    rng.shuffle(pairs)
+    ordered = sorted({pair for a, b in pairs[_HELD_OUT:] for pair in ((a, b), (b, a))})
+    return TextTask(
+        [_row(*pair) for pair in ordered],
+        [finished_math],
+        held_out=[_row(*rng.sample(pair, 2)) for pair in pairs[:_HELD_OUT]],
+        system="Answer very briefly.",
+        name="arithmetic",
+    )

@@ -1,0 +1,1 @@
+"""The training step, the two drivers that repeat it, and the run folder."""

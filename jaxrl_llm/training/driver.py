@@ -1,0 +1,57 @@
+"""What the two drivers have in common."""
+
+import dataclasses
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_llm.policies import Policy
+from jaxrl_llm.training.compiler import Compiler
+from jaxrl_llm.training.progress import Progress
+from jaxrl_llm.training.state import State, initial
+
+
+class Segment(NamedTuple):
+    """The outcome of one or more steps."""
+
+    state: State
+    metrics: dict[str, np.ndarray]  # each [..., steps]
+    samples: list[dict[str, Any]]
+
+
+@dataclasses.dataclass
+class Driver:
+    """Repeats the step on a task, for one run or for the lanes of a sweep."""
+
+    compiler: Compiler
+    policy: Policy
+    task: Any
+    progress: Progress
+
+    @property
+    def size(self) -> int:
+        """The number of prompts."""
+        raise NotImplementedError
+
+    def advance(self, state: State, at_most: int) -> Segment:
+        """Take at least one step and `at_most` that many. `state` cannot be used afterwards."""
+        raise NotImplementedError
+
+    def held_out(self, state: State) -> dict[str, Any] | None:
+        """The greedy score on the task's held-out prompts, if it has any."""
+        return None
+
+    def start(self, seed: Any) -> State:
+        function = partial(initial, num_prompts=self.size)
+        state: State = self.compiler("_start", function, self.policy, np.asarray(seed, np.uint32))
+        return state
+
+    def finish(self, metrics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Add the sampling speed, and put the rewards' names in place of their numbers."""
+        speed = {"tokens_per_second": metrics["generated_tokens"] / metrics["step_seconds"]}
+        return {
+            re.sub(r"\{(\d+)\}", lambda k: self.task.reward_names[int(k[1])], name): values
+            for name, values in (metrics | speed).items()
+        }
