@@ -18,27 +18,34 @@ if TYPE_CHECKING:
         rewards,
         tasks,
     )
+    from jaxrl_llm.analysis.runs import Runs
     from jaxrl_llm.errors import InputError
     from jaxrl_llm.method import Method
     from jaxrl_llm.rollout import Prompts, Rollout, Scores
+    from jaxrl_llm.training.exact import ExactGradient, exact_gradient
     from jaxrl_llm.training.run import Run, train
+    from jaxrl_llm.training.sweeping import sweep
 
 __version__ = "0.1.0"
 __all__ = [
+    "ExactGradient",
     "InputError",
     "Method",
     "Prompts",
     "Rollout",
     "Run",
+    "Runs",
     "Scores",
     "advantages",
     "clipping",
     "diagnostics",
+    "exact_gradient",
     "losses",
     "methods",
     "models",
     "policies",
     "rewards",
+    "sweep",
     "tasks",
     "train",
 ]
@@ -50,6 +57,10 @@ _HOMES = {
     "Scores": "rollout",
     "Run": "training.run",
     "train": "training.run",
+    "sweep": "training.sweeping",
+    "Runs": "analysis.runs",
+    "ExactGradient": "training.exact",
+    "exact_gradient": "training.exact",
 }
 
 

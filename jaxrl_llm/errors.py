@@ -13,8 +13,8 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
-def summarise(error: BaseException, filename: str | None) -> str:
-    """An exception from a user's code in one line, with the place in `filename` that raised it."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == filename]
-    place = f" ({filename}, line {frames[-1].lineno})" if frames else ""
+def summarise(error: BaseException, *files: str | None) -> str:
+    """An exception from a user's code in one line, with the place in `files` that raised it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

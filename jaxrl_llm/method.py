@@ -20,7 +20,7 @@ _NOT_NEGATIVE = ("lr", "warmup_steps", "weight_decay")
 _POSITIVE = ("decay_steps", "max_grad_norm")
 _BELOW_ONE = ("b1", "b2")
 COUNTS = ("minibatches", "epochs", "sampling_rounds")
-SETTINGS = (*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, "mask_truncated")
+SETTINGS = (*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, "mask_truncated", "optimizer")
 """The fields of `Method` that can be set by name on any method."""
 
 
@@ -87,7 +87,6 @@ class Method:
             )
         for name in SETTINGS:
             value = getattr(self, name)
-            require(not isinstance(value, str), f"{name} cannot be the text {value!r}.")
             if isinstance(value, int | float):
                 require(0 <= value < float("inf"), f"{name} must be 0 or more, not {value}.")
                 require(name not in _POSITIVE or value > 0, f"{name} must be above 0, or None.")
@@ -146,6 +145,14 @@ def settings_of(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([*_own_settings(recipe), *SETTINGS]))
 
 
+def _check_kind(name: str, value: Any, default: Any) -> None:
+    if isinstance(default, bool):
+        require(isinstance(value, bool), f"{name} must be true or false, not {value!r}.")
+    elif isinstance(default, int | float):
+        wrong = isinstance(value, str | list | tuple)
+        require(not wrong, f"{name} must be a number, not {value!r}.")
+
+
 def configure(recipe: Recipe, **values: Any) -> Method:
     """Build `recipe` with the values that it names, and set the others on the resulting method."""
     valid = settings_of(recipe)
@@ -154,6 +161,9 @@ def configure(recipe: Recipe, **values: Any) -> Method:
         not unknown,
         f"This method has no setting {', '.join(unknown)}. It has: {', '.join(valid)}.",
     )
+    defaults = {} if isinstance(recipe, Method) else _by_name.defaults(recipe)
+    for key, value in values.items():
+        _check_kind(key, value, defaults.get(key, getattr(Method, key, None)))
     if isinstance(recipe, Method):
         return dataclasses.replace(recipe, **values)
     own = {name: values.pop(name) for name in _own_settings(recipe) if name in values}
@@ -162,7 +172,7 @@ def configure(recipe: Recipe, **values: Any) -> Method:
     require(
         isinstance(method, Method), f"{name} must return a Method, not {type(method).__name__}."
     )
-    recorded = {**method.hyperparameters, **_by_name.defaults(recipe), **own}
+    recorded = {**method.hyperparameters, **defaults, **own}
     return dataclasses.replace(
         method, name=name.replace("_", "-"), hyperparameters=recorded, **values
     )

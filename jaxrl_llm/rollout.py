@@ -30,3 +30,8 @@ class Scores(NamedTuple):
 
     logp: Array  # [P, G, T]
     entropy: Array  # [P, G, T]
+
+
+def until_first(ends: Array) -> Array:
+    """The mask of responses that run up to and including their first token in `ends`."""
+    return ends.cumsum(-1) - ends == 0

@@ -1,80 +1,78 @@
 """What each command calls. Whatever is cheap to check comes before the model is loaded."""
 
-import dataclasses
 import datetime
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import platformdirs
 
 import jaxrl_llm
-from jaxrl_llm import policies, tasks
-from jaxrl_llm.cli import values
-from jaxrl_llm.cli.flags import Train
+from jaxrl_llm.cli import inputs, values
+from jaxrl_llm.cli.flags import Sweep, Train
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import configure
 from jaxrl_llm.training.checks import rehearse
+from jaxrl_llm.training.grid import Grid
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.settings import Settings, require_counts, require_seed
-
-_SUMS_LR, _SUMS_TOKENS = 1e-5, 16
-
-
-def _set_up() -> None:
-    """Keep compiled programs between commands, and the libraries' chatter out of the output."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl_llm"))
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-
-
-def _task(flags: Train) -> tasks.TextTask:
-    options: dict[str, Any] = {"monitors": [values.reward(text) for text in flags.monitor]}
-    if flags.reward:
-        options["rewards"] = [values.reward(text) for text in flags.reward]
-    if flags.system is not None:
-        options["system"] = flags.system
-    if flags.data is None:
-        require(flags.held_out is None, "--held-out needs --data. The sums bring their own.")
-        return dataclasses.replace(tasks.arithmetic(), **options)
-    return tasks.from_file(flags.data, held_out=flags.held_out, chat=flags.chat or None, **options)
-
-
-def _method_settings(flags: Train) -> dict[str, Any]:
-    settings = {k: values.literal(v) for k, v in values.assignments("--set", flags.set).items()}
-    for name in ("lr", "minibatches", "epochs"):
-        if getattr(flags, name) is not None:
-            require(name not in settings, f"Give {name} by --{name} or by --set, not both.")
-            settings[name] = getattr(flags, name)
-    return settings
-
-
-def _policy(flags: Train, progress: Progress) -> policies.Policy:
-    progress.say(f"Loading {flags.model} ...")
-    names = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
-    given = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
-    defaults = {} if flags.data else {"max_new_tokens": _SUMS_TOKENS}
-    return policies.language_model(flags.model, **defaults | given)
 
 
 def _new_folder(name: str) -> Path:
     return Path("runs") / f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
 
 
-def train(flags: Train) -> None:
-    _set_up()
-    progress, task, mesh = Progress(), _task(flags), values.mesh(flags.mesh)
-    method = configure(values.method(flags.method), **_method_settings(flags))
-    if flags.data is None and method.lr is jaxrl_llm.Method.lr:
-        method = configure(method, lr=_SUMS_LR)
-    require_counts(steps=flags.steps, checkpoint_every=flags.checkpoint_every)
+def _train(flags: Train, progress: Progress) -> None:
+    task, mesh = inputs.task(flags), values.mesh(flags.mesh)
+    steps = inputs.steps(flags, task)
+    require_counts(steps=steps, checkpoint_every=flags.checkpoint_every)
     require_seed(flags.seed)
     sizes = Settings.checked(flags.prompts, flags.group, flags.micro_batch, mesh)
-    rehearse(method, sizes, len(task.reward_names))
-    policy, out = _policy(flags, progress), flags.out or _new_folder(method.name)
-    progress.say(f"Training with {method.name} on {task.name}, into {out}")
-    names = ("steps", "prompts", "group", "seed", "micro_batch", "checkpoint_every")
+    with values.blaming([flags.method]):
+        method = configure(values.method(flags.method), **inputs.method_settings(flags))
+        method = configure(method, **inputs.task_rate(flags, [method]))
+        rehearse(method, sizes, len(task.reward_names))
+    policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder(method.name)
+    progress.say(f"Training with {method.name} into {out}")
+    names = ("prompts", "group", "seed", "micro_batch", "checkpoint_every")
     options = {name: getattr(flags, name) for name in names}
-    jaxrl_llm.train(method, policy, task, mesh=mesh, out=out, **options)
+    jaxrl_llm.train(method, policy, task, steps=steps, mesh=mesh, out=out, **options)
     progress.say(f"Done. The report is {out / 'report.html'}")
+
+
+def _sweep(flags: Sweep, progress: Progress) -> None:
+    task, settings = inputs.task(flags), inputs.method_settings(flags)
+    steps = inputs.steps(flags, task)
+    require_counts(steps=steps, max_lanes=flags.max_lanes)
+    axes = values.assignments("--grid", [text for given in flags.grid for text in given])
+    grid = {name: values.literals(text) for name, text in axes.items()}
+    require("method" not in grid, "To compare methods, list them: jaxrl-llm sweep grpo bnpo ...")
+    names = [name for given in flags.methods for name in given.split(",")]
+    settings |= {"prompts": flags.prompts, "group": flags.group}
+    with values.blaming(names):
+        recipes = [values.method(name) for name in names]
+        layout = Grid.checked(recipes, grid, flags.seeds, settings)
+        programs = layout.programs(flags.micro_batch, len(task.reward_names))
+    if "lr" not in grid:
+        settings |= inputs.task_rate(flags, [program.example for program in programs])
+    policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder("sweep")
+    kept = ("seeds", "micro_batch", "max_lanes", "memory_gb")
+    settings |= {name: getattr(flags, name) for name in kept}
+    runs = jaxrl_llm.sweep(
+        recipes, policy, task, steps=steps, grid=grid, keep_policies=False, out=out, **settings
+    )
+    titles = {"reward": "Reward over the last tenth of the steps", "held_out": "Held-out reward"}
+    for metric in (name for name in titles if name in runs.metrics):
+        print(f"{titles[metric]} (mean and 95% interval over seeds):")
+        print(runs.summary(metric).to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
+    progress.say(f"Done. {out} holds results.csv, curves.png and grid.png")
+
+
+def run(flags: Train | Sweep) -> None:
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl_llm"))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(flags, Train):
+        _train(flags, Progress())
+    else:
+        _sweep(flags, Progress())

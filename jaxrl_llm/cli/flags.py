@@ -10,16 +10,11 @@ Repeated = Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar
 
 
 @dataclass(kw_only=True)
-class Train:
-    """Train a model. With no flags: GRPO on sums with SmolLM2-135M-Instruct.
+class Common:
+    """The flags of every command that trains."""
 
-    Example: jaxrl-llm train dcpo --model Qwen/Qwen2.5-0.5B-Instruct --data gsm8k.jsonl
-    --steps 100 --out runs/first
-    """
-
-    method: tyro.conf.Positional[str] = "grpo"
-    """bnpo, dcpo, mo-grpo, grpo, dr-grpo, dapo, gdpo, gspo, cispo, dppo, rloo, remax, reinforce,
-    reinforce-pp, reinforce-pp-baseline, or FILE.py:NAME for your own."""
+    task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
+    """A built-in task. All but arithmetic, the default, bring their own small policy."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face Hub id or a folder: Qwen2, Qwen2.5, Qwen3 or Llama."""
     data: Path | None = None
@@ -34,14 +29,14 @@ class Train:
     """Send text in a `prompt` column as a user's message. Without this it is sent as it is."""
     system: str | None = None
     """A system message for every prompt that has none."""
-    steps: int = 20
-    """Rollouts to train on."""
+    steps: int | None = None
+    """Rollouts to train on: by default 20, or 200 with a small policy."""
     prompts: int = 4
     """Prompts in a rollout."""
     group: int = 8
     """Responses to each prompt."""
     lr: float | None = None
-    """The learning rate: by default the method's, 1e-6, or 1e-5 on sums."""
+    """The learning rate: by default the method's 1e-6, or one that suits the built-in task."""
     minibatches: int | None = None
     """Updates in a pass over a rollout: by default the method's."""
     epochs: int | None = None
@@ -62,13 +57,55 @@ class Train:
     """Sample among the likeliest tokens that hold this much probability."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The type to compute in: by default float32 on a CPU and bfloat16 elsewhere."""
+    lora_rank: int | None = None
+    """Train LoRA adapters of this rank and leave the model's weights frozen."""
+    lora_alpha: float | None = None
+    """Adapters are scaled by alpha / rank: by default 2."""
     micro_batch: int | None = None
     """The most responses in one pass on one device. Lower it to save memory."""
+
+
+@dataclass(kw_only=True)
+class Train(Common):
+    """Train a model. With no flags: GRPO on sums with SmolLM2-135M-Instruct.
+
+    Example: jaxrl-llm train dcpo --model Qwen/Qwen2.5-0.5B-Instruct --data gsm8k.jsonl
+    --steps 100 --out runs/first
+    """
+
+    method: tyro.conf.Positional[str] = "grpo"
+    """bnpo, dcpo, mo-grpo, grpo, dr-grpo, dapo, gdpo, gspo, cispo, dppo, rloo, remax, reinforce,
+    reinforce-pp, reinforce-pp-baseline, or FILE.py:NAME for your own."""
     mesh: str | None = None
     """data=N spreads the prompts over N devices: by default all that it can."""
     seed: int = 0
     """Fixes the order of the prompts and every random draw."""
     checkpoint_every: int | None = None
-    """Steps between checkpoints: by default 20. The last step is always saved."""
+    """Steps between checkpoints: by default 20 with a language model. The last step is always saved."""
     out: Path | None = None
     """The run folder: by default a new one under runs/. The same folder resumes its run."""
+
+
+@dataclass(kw_only=True)
+class Sweep(Common):
+    """Train a grid of hyperparameters times seeds as one compiled program.
+
+    Example: jaxrl-llm sweep grpo mo-grpo --task bandit --grid lr=0.01,0.1 --seeds 8 --out runs/grid
+    """
+
+    methods: Annotated[
+        tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="METHOD ...")
+    ] = ("grpo",)
+    """One method as for train, or several to compare."""
+    grid: Annotated[
+        tyro.conf.UseAppendAction[list[list[str]]], tyro.conf.arg(metavar="NAME=A,B,...")
+    ] = field(default_factory=list)
+    """An axis: any setting of the method, group or prompts. Repeat for several."""
+    seeds: int = 1
+    """Seeds for each setting, counting from 0."""
+    max_lanes: int | None = None
+    """The most lanes to train at once: by default as many as fit."""
+    memory_gb: float | None = None
+    """The memory to use on each device: by default 70 percent of what is free."""
+    out: Path | None = None
+    """The folder for results.csv and the plots: by default a new one under runs/."""

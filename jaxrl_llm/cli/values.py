@@ -1,11 +1,13 @@
 """Turn the text of a flag into what it names: a method, a reward function, a number."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import importlib.util
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,10 +33,29 @@ def _module(path: Path) -> ModuleType:
     return module
 
 
+@contextlib.contextmanager
+def blaming(texts: Sequence[str]) -> Iterator[None]:
+    """Turn an exception from the methods that `texts` name into a message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        files = [str(_path(text)) for text in texts if ".py" in text]
+        raise InputError(
+            f"The method {', '.join(texts)} raised {summarise(error, *files)}. "
+            "Check its code and its settings."
+        ) from None
+
+
+def _path(text: str) -> Path:
+    return Path(text.rpartition(":")[0]).expanduser().resolve()
+
+
 def _from_file(text: str) -> Any:
     path, _, name = text.rpartition(":")
     require(path.endswith(".py") and name, f"Write {text!r} as FILE.py:NAME.")
-    module = _module(Path(path).expanduser().resolve())
+    module = _module(_path(text))
     defined = [
         key
         for key, value in vars(module).items()
@@ -75,6 +96,11 @@ def literal(text: str) -> Any:
         return ast.literal_eval(text.capitalize() if word else text)
     except (ValueError, SyntaxError):
         return text
+
+
+def literals(text: str) -> list[Any]:
+    """Values between commas. A list in brackets is one value."""
+    return [literal(part) for part in re.findall(r"\s*\[[^]]*\]|[^,]+", text) if part.strip()]
 
 
 def assignments(flag: str, texts: Sequence[str]) -> dict[str, str]:

@@ -35,7 +35,7 @@ class Decoder(nn.Module):
         keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         self.layers = nn.scan(
             nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=keep),
-            variable_axes={"params": 0},
+            variable_axes={"params": 0, "lora": 0},
             split_rngs={"params": True},
             in_axes=nn.broadcast,
             length=c.layers,

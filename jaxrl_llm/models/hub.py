@@ -1,5 +1,6 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ def fetch(model: str | Path, patterns: list[str]) -> Path:
     """The folder of `model`, after downloading the files that match `patterns` if it is an id."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
-    import huggingface_hub
+    from huggingface_hub import snapshot_download, utils
 
     try:
-        return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
+        with contextlib.nullcontext() if patterns is WEIGHTS else utils.disable_progress_bars():
+            return Path(snapshot_download(str(model), allow_patterns=patterns))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(

@@ -50,6 +50,13 @@ class Block(nn.Module):
 
     config: Config
 
+    def _adapted(self, name: str, x: Array, y: Array) -> Array:
+        """`y`, the projection `name` of `x`, plus its LoRA adapter's output if there is one."""
+        if not self.has_variable("lora", name):
+            return y
+        adapter = jax.tree.map(lambda w: w.astype(x.dtype), self.get_variable("lora", name))
+        return y + (x @ adapter["a"].T @ adapter["b"].T).reshape(y.shape)
+
     @nn.compact
     def __call__(
         self, x: Array, rotation: tuple[Array, Array], attend: Attend
@@ -57,13 +64,21 @@ class Block(nn.Module):
         c = self.config
         # Each key-value head sits beside its query heads, so one axis splits all three.
         shape = (c.kv_heads, c.heads // c.kv_heads + 2, c.head_dim)
-        qkv = Linear(shape, c.qkv_bias, name="qkv")(Norm(c.norm_eps, name="attention_norm")(x))
-        q, k, v = qkv[..., :-2, :], qkv[..., -2, :], qkv[..., -1, :]
+        h = Norm(c.norm_eps, name="attention_norm")(x)
+        qkv = Linear(shape, c.qkv_bias, name="qkv")(h)
+        q = self._adapted("q", h, qkv[..., :-2, :])
+        k, v = self._adapted("k", h, qkv[..., -2, :]), self._adapted("v", h, qkv[..., -1, :])
         if c.qk_norm:
             q, k = Norm(c.norm_eps, name="q_norm")(q), Norm(c.norm_eps, name="k_norm")(k)
-        mixed, memory = attend(rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation), v)
-        x += Linear((c.width,), c.out_bias, name="out")(mixed.reshape(*x.shape[:2], -1))
+        h, memory = attend(rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation), v)
+        h = h.reshape(*x.shape[:2], c.heads * c.head_dim)
+        x += self._adapted("o", h, Linear((c.width,), c.out_bias, name="out")(h))
 
-        both = Linear((2, c.mlp_width), name="gate_up")(Norm(c.norm_eps, name="mlp_norm")(x))
-        x += Linear((c.width,), name="down")(nn.silu(both[..., 0, :]) * both[..., 1, :])
-        return x, memory
+        h = Norm(c.norm_eps, name="mlp_norm")(x)
+        both = Linear((2, c.mlp_width), name="gate_up")(h)
+        gate, up = (
+            self._adapted("gate", h, both[..., 0, :]),
+            self._adapted("up", h, both[..., 1, :]),
+        )
+        h = nn.silu(gate) * up
+        return x + self._adapted("down", h, Linear((c.width,), name="down")(h)), memory

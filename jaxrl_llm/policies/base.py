@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
@@ -28,6 +30,19 @@ class Policy(struct.PyTreeNode, kw_only=True):
         """The log-probs of a rollout's tokens, and the entropies, differentiable in `params`."""
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
+    @property
+    def vocabulary(self) -> int:
+        """How many different tokens there are. Only `exact_gradient` asks."""
+        raise NotImplementedError(f"{type(self).__name__} must define vocabulary")
+
+    def ends(self, prompts: Prompts, tokens: Array) -> Array:
+        """Which of `tokens` `[P, G, T]` would end their response. Only `exact_gradient` asks."""
+        return jnp.zeros(tokens.shape, bool)
+
     def describe(self) -> dict[str, Any]:
         """The settings to record in a run folder. A run resumes only if they are unchanged."""
-        return {"policy": type(self).__name__, "max_new_tokens": self.max_new_tokens}
+        return {
+            "policy": type(self).__name__,
+            "parameters": sum(jnp.size(x) for x in jax.tree.leaves(self.params)),
+            "max_new_tokens": self.max_new_tokens,
+        }

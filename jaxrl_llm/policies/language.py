@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm._stats import Number
 from jaxrl_llm.errors import require
-from jaxrl_llm.models import Config, Decoder, hub, weights
+from jaxrl_llm.models import Config, Decoder, hub, lora, weights
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies.base import Policy
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
@@ -43,14 +43,27 @@ class LanguageModel(Policy, kw_only=True):
     max_prompt_tokens: int | None = _static(default=None)
     dtype: str = _static(default="float32")
     name: str = _static(default="")
+    base: Any = None  # the frozen weights, when `params` are LoRA adapters
+    lora_alpha: float | None = _static(default=None)
+
+    def with_lora(self, rank: int, alpha: float | None = None, seed: int = 0) -> "LanguageModel":
+        """Freeze the weights and train an adapter on each of every layer's seven projections.
+
+        An adapter adds `alpha / rank * B A x`, and `alpha` is twice the rank by default.
+        """
+        lora.check(rank, alpha)
+        require(self.base is None, "This policy has LoRA adapters already.")
+        adapters = lora.init(self.config, rank, seed)
+        return self.replace(params=adapters, base=self.params, lora_alpha=float(alpha or 2 * rank))
 
     @property
     def _variables(self) -> dict[str, Any]:
-        return {"params": self.params}
+        if self.lora_alpha is None:
+            return {"params": self.params}
+        return {"params": self.base, "lora": lora.collection(self.params, self.lora_alpha)}
 
     def _temper(self, logits: Array) -> Array:
-        real = self.tokenizer.size if self.tokenizer else self.config.vocab_size
-        return tempered(logits, self.temperature, real)
+        return tempered(logits, self.temperature, self.vocabulary)
 
     def _recompute_layers(self, rollout: Rollout) -> bool:
         c, (prompts, group, length) = self.config, rollout.tokens.shape
@@ -82,9 +95,18 @@ class LanguageModel(Policy, kw_only=True):
         decoder = Decoder(self.config, self.dtype, remat=self._recompute_layers(rollout))
         return score(decoder, self._variables, rollout, self._temper)
 
+    @property
+    def vocabulary(self) -> int:
+        return self.tokenizer.size if self.tokenizer else self.config.vocab_size
+
+    def ends(self, prompts: Prompts, tokens: Array) -> Array:
+        return jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32))
+
     def describe(self) -> dict[str, Any]:
         names = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
-        return {"model": self.name} | {name: getattr(self, name) for name in names}
+        rank = None if self.base is None else lora.rank_of(self.params)
+        adapters = {"lora_rank": rank, "lora_alpha": self.lora_alpha}
+        return {"model": self.name} | {name: getattr(self, name) for name in names} | adapters
 
 
 def language_model(
@@ -96,6 +118,8 @@ def language_model(
     top_k: int | None = None,
     top_p: float | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
 ) -> LanguageModel:
     """Load a Qwen2, Qwen2.5, Qwen3 or Llama model. Every setting is checked before the weights.
 
@@ -110,6 +134,8 @@ def language_model(
         top_p: Sample among the likeliest tokens that hold this much probability.
         dtype: The type to compute in: by default float32 on a CPU and bfloat16 elsewhere.
             The weights themselves are always float32.
+        lora_rank: Train LoRA adapters of this rank and leave the weights frozen.
+        lora_alpha: See `LanguageModel.with_lora`.
     """
     counts = {"max_new_tokens": max_new_tokens, "max_prompt_tokens": max_prompt_tokens}
     for name, count in (counts | {"top_k": top_k}).items():
@@ -117,6 +143,8 @@ def language_model(
     require(0 <= temperature < float("inf"), f"temperature must be 0 or more, not {temperature}.")
     require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
     require(dtype in (None, "float32", "bfloat16"), "dtype must be float32 or bfloat16.")
+    if (lora_rank, lora_alpha) != (None, None):
+        lora.check(lora_rank, lora_alpha)
     folder = hub.fetch(model, hub.SETTINGS)
     config = Config.from_hugging_face(hub.read_json(folder / "config.json"))
     max_prompt_tokens = max_prompt_tokens or max(1, min(1024, config.context - max_new_tokens))
@@ -127,7 +155,7 @@ def language_model(
         f"The tokenizer has {tokenizer.size} ids but the model only {config.vocab_size}. "
         "Use the tokenizer that belongs to this model.",
     )
-    return LanguageModel(
+    policy = LanguageModel(
         params=weights.load(hub.fetch(model, hub.WEIGHTS), config),
         config=config,
         tokenizer=tokenizer,
@@ -140,3 +168,4 @@ def language_model(
         dtype=dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"),
         name=str(folder.resolve()) if Path(model).expanduser().is_dir() else str(model),
     )
+    return policy.with_lora(lora_rank, lora_alpha) if lora_rank else policy

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout
 
 
@@ -29,6 +30,10 @@ class DeviceTask(struct.PyTreeNode, kw_only=True):
     def rewards(self, rollout: Rollout, key: Array) -> Array:
         """The rewards `[P, G]`, or `[P, G, K]` in the order of `reward_names`."""
         raise NotImplementedError(f"{type(self).__name__} must define rewards")
+
+    def monitor(self, policy: Policy, rollout: Rollout) -> dict[str, Array]:
+        """Scalars to log under `monitor/` and never train on, from the policy that sampled."""
+        return {}
 
     def describe(self) -> dict[str, Any]:
         """The settings to record in a run folder. A run resumes only if they are unchanged."""

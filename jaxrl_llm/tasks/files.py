@@ -39,10 +39,10 @@ def _objects(path: Path) -> dict[int, dict[str, Any]]:
 
 def _gold(answer: Any) -> dict[str, Any]:
     """An answer's columns. GSM8K's gold follows `####`, and what precedes it is the solution."""
-    if not isinstance(answer, str):
+    if answer is None or not str(answer).strip():
+        return {}
+    if not isinstance(answer, str) or "####" not in answer:
         return {"answer": answer}
-    if "####" not in answer:
-        return {"answer": answer.strip() or None}
     final = answer.rpartition("####")[2].strip()
     return {"answer": re.sub(r"(?<=\d),(?=\d{3}\b)", "", final), "solution": answer}
 
@@ -61,6 +61,8 @@ def _rows(path: Path) -> tuple[list[Row], str]:
     rows: list[Row] = []
     for number, original in objects.items():
         row = {renamed.get(known[name], name): value for name, value in original.items()}
+        twice = column if sum(known[name] == column for name in original) > 1 else "answer"
+        require(len(row) == len(original), f"{path}, line {number} has {twice} twice. Keep one.")
         problem = prompt_problem(row["prompt"]) if "prompt" in row else "is missing"
         require(not problem, f"{path}, line {number}: {column} {problem}. Fix or remove the line.")
         if "answer" in row:

@@ -5,8 +5,8 @@ from pathlib import Path
 import jax
 import orbax.checkpoint as ocp
 
+from jaxrl_llm._formats import FORMAT_VERSION
 from jaxrl_llm.errors import InputError
-from jaxrl_llm.training.folder import FORMAT_VERSION
 from jaxrl_llm.training.state import State
 
 

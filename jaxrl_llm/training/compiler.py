@@ -1,12 +1,16 @@
-"""Compile the pure parts of a step, and say so while it happens."""
+"""Compile the pure parts of a step, for one run or for many lanes at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_llm.method import Method
+from jaxrl_llm import _by_name
+from jaxrl_llm.method import Method, configure
+from jaxrl_llm.training.grid import Program
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.settings import Settings
 
@@ -14,35 +18,91 @@ from jaxrl_llm.training.settings import Settings
 class Compiler:
     """Runs functions `f(method, shared, *args)` for one run, compiling each once per shape.
 
-    `shared` is read-only: the starting policy, or the task too.
+    `shared` is read-only: the starting policy, and the task if it is on the device.
     """
 
     def __init__(self, method: Method, settings: Settings, progress: Progress) -> None:
         self.method, self.settings, self._progress = method, settings, progress
+        self.replicated = self._own = NamedSharding(settings.mesh, PartitionSpec())
+        self._numbers: dict[str, np.ndarray] = {}
         self._compiled: dict[Any, Any] = {}
 
     def check_rewards(self, lowest: Any, highest: Any) -> None:
         """Refuse rewards outside the method's range."""
         self.method._check_rewards(lowest, highest)
 
-    def _jit(self, function: Callable[..., Any], donate: bool) -> Any:
-        return jax.jit(
-            partial(function, self.method),
-            in_shardings=self.settings.replicated,
-            out_shardings=self.settings.replicated,
-            donate_argnums=(1,) if donate else (),
-        )
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with the swept numbers, of which one run has none, in the method's place."""
+        return lambda numbers, *args: function(self.method, *args)
 
     def __call__(
-        self, name: str, function: Callable[..., Any], *args: Any, donate: bool = False
+        self, name: str, function: Callable[..., Any], shared: Any, *args: Any, donate: bool = False
     ) -> Any:
-        """Call `function`, which `name` must identify. `donate` gives up the first of its `args`.
+        """Call `function`, which `name` must identify. `donate` gives up the first of `args`.
 
         Names that start with an underscore are quick to compile and are not announced.
         """
         leaves, structure = jax.tree.flatten(args)
-        key = name, structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+        key = name, structure, tuple(leaf.shape for leaf in leaves)
         if key not in self._compiled:
+            bound = self.bind(function)
+            bound.__name__ = _by_name.name_of(function)  # for profiles
+            jitted = jax.jit(
+                bound,
+                in_shardings=(self._own, self.replicated, *[self._own] * len(args)),
+                out_shardings=self._own,
+                donate_argnums=(2,) if donate else (),
+            )
             with self._progress.compiling(name):
-                self._compiled[key] = self._jit(function, donate).lower(*args).compile()
-        return self._compiled[key](*args)
+                self._compiled[key] = jitted.lower(self._numbers, shared, *args).compile()
+        return self._compiled[key](self._numbers, shared, *args)
+
+
+class LaneCompiler(Compiler):
+    """Runs the same functions with a first axis of lanes on `args`, spread over `devices`.
+
+    The method is built inside the `vmap`, from each lane's numbers.
+    """
+
+    def __init__(self, program: Program, progress: Progress) -> None:
+        super().__init__(program.example, program.settings, progress)
+        self._build = partial(configure, program.recipe, **program.fixed)
+        self._lanes: Sequence[Mapping[str, float]] = ()
+
+    def spread(self, devices: Sequence[Any]) -> None:
+        """Choose the devices, before anything is compiled. Their number must divide the lanes'."""
+        mesh = Mesh(np.array(devices), "lanes")
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self._own = NamedSharding(mesh, PartitionSpec("lanes"))
+
+    def load(self, lanes: Sequence[Mapping[str, float]]) -> None:
+        """Give each lane its numbers. As many lanes as before reuse the compiled programs."""
+        self._lanes = lanes
+        self._numbers = {name: np.array([x[name] for x in lanes], np.float32) for name in lanes[0]}
+
+    def check_rewards(self, lowest: Any, highest: Any) -> None:
+        if self.method.reward_range is not None:
+            for lane, *extremes in zip(self._lanes, lowest, highest, strict=True):
+                self._build(**lane)._check_rewards(*extremes)
+
+    def vmapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def lanes(numbers: Any, shared: Any, *args: Any) -> Any:
+            def lane(numbers: Any, *args: Any) -> Any:
+                return function(self._build(**numbers), shared, *args)
+
+            return jax.vmap(lane)(numbers, *args)
+
+        return lanes
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def spread(numbers: Any, shared: Any, *args: Any) -> Any:
+            own = self._own.spec
+            return jax.shard_map(
+                self.vmapped(function),
+                mesh=self._own.mesh,
+                in_specs=(own, PartitionSpec(), *[own] * len(args)),
+                out_specs=own,
+                check_vma=False,
+            )(numbers, shared, *args)
+
+        return spread

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.training.compiler import Compiler
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.state import State, initial
@@ -34,6 +35,14 @@ class Driver:
     def size(self) -> int:
         """The number of prompts."""
         raise NotImplementedError
+
+    def widest_prompts(self) -> Prompts:
+        """A batch of the largest shape that a step will see."""
+        raise NotImplementedError
+
+    def stride(self, steps: int) -> int:
+        """The default number of steps between checkpoints."""
+        return 20
 
     def advance(self, state: State, at_most: int) -> Segment:
         """Take at least one step and `at_most` that many. `state` cannot be used afterwards."""

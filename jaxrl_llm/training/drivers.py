@@ -26,7 +26,7 @@ def drivers_for(
     )
 
     def placed(compiler: Compiler) -> Policy:
-        on_mesh: Policy = jax.device_put(policy, compiler.settings.replicated)
+        on_mesh: Policy = jax.device_put(policy, compiler.replicated)
         return on_mesh
 
     if isinstance(task, DeviceTask):

@@ -13,9 +13,9 @@ import filelock
 import jax
 
 from jaxrl_llm import __version__, _by_name
+from jaxrl_llm._formats import FORMAT_VERSION, read_settings
 from jaxrl_llm.errors import InputError, require
 
-FORMAT_VERSION = 1
 LOGS = ("metrics", "samples", "held_out")
 _FREE = ("steps", "checkpoint_every", "micro_batch", "mesh")  # they do not change the result
 
@@ -56,31 +56,18 @@ class Folder:
 
     def _check(self, settings: Mapping[str, Any]) -> None:
         """Refuse to mix this run with another, or with files that are not a run's."""
-        config = self.path / "config.json"
         if all(file.name.startswith(".") for file in self.path.iterdir()):
             return
-        try:
-            saved = json.loads(config.read_bytes())
-            version, before = saved["format_version"], saved["settings"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.path} holds other files, and no readable config.json of a run. "
-                "Choose an empty or new folder for out."
-            ) from None
-        require(
-            version <= FORMAT_VERSION,
-            f"{self.path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade jaxrl_llm.",
-        )
+        before = read_settings(self.path)
         changed = [
             f"{name} was {before[name]!r} and is now {settings[name]!r}"
             for name in before
             if name in settings and name not in _FREE and before[name] != settings[name]
         ]
         require(
-            not changed or not self.read("metrics"),
-            f"{self.path} holds a run with other settings: {'; '.join(changed)}. "
-            "Repeat its settings to resume it, or choose another folder for out.",
+            not changed or not (self.read("metrics") or (self.path / "results.csv").exists()),
+            f"{self.path} holds results with other settings: {'; '.join(changed)}. "
+            "Repeat those settings, or choose another folder for out.",
         )
 
     def write_config(self, settings: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.tasks import DeviceTask
 from jaxrl_llm.training import collect, step
 from jaxrl_llm.training.collect import Pool
@@ -66,7 +67,9 @@ def run(
 
     def advance(state: State, _: None) -> tuple[State, Any]:
         pool = _collect(method, policy, task, state, settings)
+        watched = task.monitor(policy.replace(params=state.params), pool.rollout)
         state, metrics = step.update(method, policy, state, pool, settings=settings)
+        metrics |= {f"monitor/{name}": value for name, value in watched.items()}
         return state, (metrics, pool.lowest, pool.highest)
 
     return jax.lax.scan(advance, state, length=steps)
@@ -75,13 +78,20 @@ def run(
 class DeviceDriver(Driver):
     task: DeviceTask
 
+    def widest_prompts(self) -> Prompts:
+        return self.task.prompts(jnp.zeros(self.compiler.settings.prompts, jnp.int32))
+
+    def stride(self, steps: int) -> int:
+        """Up to ten equal parts, so that one compiled program serves and progress shows."""
+        return steps // max(parts for parts in range(1, 11) if steps % parts == 0)
+
     @property
     def size(self) -> int:
         return self.task.size
 
     def advance(self, state: State, at_most: int) -> Segment:
         function = partial(run, steps=at_most, settings=self.compiler.settings)
-        name, shared = f"{at_most} steps", (self.policy, self.task)
+        name, shared = f"a run of {at_most} steps", (self.policy, self.task)
         start = self.progress.clock()
         state, results = self.compiler(name, function, shared, state, donate=True)
         metrics, lowest, highest = jax.device_get(results)

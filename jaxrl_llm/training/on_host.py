@@ -47,6 +47,9 @@ class HostDriver(Driver):
     def size(self) -> int:
         return self.data.size
 
+    def widest_prompts(self) -> Prompts:
+        return self.data.prompts(np.zeros(self.compiler.settings.prompts, int), self.data.longest)
+
     def _sample(self, state: State, attempt: int) -> Rollout:
         settings = self.compiler.settings
         places = attempt * settings.prompts + np.arange(settings.prompts)

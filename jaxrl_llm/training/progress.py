@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
 
@@ -17,10 +18,16 @@ class Progress:
             stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self.compile_seconds = 0.0
+        self._said: set[str] = set()
         self._step_seconds: list[float] = []
 
     def say(self, message: str) -> None:
         self._console.print(message)
+
+    def once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.say(message)
 
     def clock(self) -> float:
         return time.perf_counter() - self.compile_seconds
@@ -41,7 +48,15 @@ class Progress:
                 f"Warning: skipped {count} update(s) with a non-finite gradient, the first in "
                 f"step {skipping[0]['step']}. Check the loss and the rewards, or lower lr."
             )
-        line = lines[-1]
+        self._line(lines[-1], total)
+
+    def lanes(self, metrics: Mapping[str, np.ndarray], step: int, total: int) -> None:
+        """Show the mean over lanes of the last of these steps, and their combined speed."""
+        line = {name: metrics[name][:, -1].mean() for name in ("reward", "length", "step_seconds")}
+        speed = metrics["tokens_per_second"][:, -1].sum()
+        self._line(line | {"step": step, "tokens_per_second": speed}, total)
+
+    def _line(self, line: Mapping[str, Any], total: int) -> None:
         self._step_seconds = [*self._step_seconds[-4:], line["step_seconds"]]
         pace = sum(self._step_seconds) / len(self._step_seconds)
         left = datetime.timedelta(seconds=round(pace * (total - line["step"])))

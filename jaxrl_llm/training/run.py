@@ -22,8 +22,6 @@ from jaxrl_llm.training.record import Record
 from jaxrl_llm.training.settings import Settings, require_counts, require_seed
 from jaxrl_llm.training.state import State
 
-_TEXT_CHECKPOINT_EVERY = 20
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
@@ -47,7 +45,7 @@ class Run:
 
 def describe(method: Method) -> dict[str, Any]:
     """A method's settings, as a run folder records them."""
-    fields = {name: getattr(method, name) for name in (*SETTINGS, "optimizer")}
+    fields = {name: getattr(method, name) for name in SETTINGS}
     return {"method": method.name, **method.hyperparameters, **fields}
 
 
@@ -109,8 +107,8 @@ def train(
             never the result. By default, one whole group or as many short ones as suit the device.
         mesh: `{"data": n}` spreads the prompts over n devices. By default, over all that it can.
         out: A run folder. If it holds this run already, training resumes from its checkpoint.
-        checkpoint_every: Steps between checkpoints: by default 20 for a text task, while a device
-            task runs in one piece. The last step is always saved.
+        checkpoint_every: Steps between checkpoints: by default 20 for a text task, and about a
+            tenth of the run for a device task. The last step is always saved.
         progress: Whether to report on standard error.
         **settings: Any hyperparameter of the method, such as `lr`.
     """
@@ -121,8 +119,8 @@ def train(
     make_driver = drivers_for(policy, task, shown)
     checks.rehearse(method, sizes, len(task.reward_names))
     driver = make_driver(Compiler(method, sizes, shown))
-    every = checkpoint_every or (_TEXT_CHECKPOINT_EVERY if isinstance(task, TextTask) else steps)
-    config = describe(method) | policy.describe() | task.describe()
+    every = checkpoint_every or driver.stride(steps)
+    config = {"kind": "run"} | describe(method) | policy.describe() | task.describe()
     config |= {"steps": steps, "prompts": prompts, "group": group, "seed": seed}
     config |= {"micro_batch": micro_batch, "mesh": sizes.mesh.shape, "checkpoint_every": every}
 

@@ -63,10 +63,6 @@ class Settings:
     def data_shards(self) -> int:
         return int(self.mesh.shape["data"])
 
-    @property
-    def replicated(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
-
     def by_prompt(self, tree: Any) -> Any:
         """Spread the first axis of every array in `tree` over the mesh's data axis."""
         if self.data_shards == 1:

@@ -1,0 +1,85 @@
+"""Build the task, the policy and the method's settings that the common flags describe."""
+
+import dataclasses
+from typing import Any
+
+from jaxrl_llm import policies, tasks
+from jaxrl_llm.cli import values
+from jaxrl_llm.cli.flags import Common
+from jaxrl_llm.errors import require
+from jaxrl_llm.method import Method
+from jaxrl_llm.training.progress import Progress
+
+_SUMS_TOKENS, _SUMS_LORA_LR = 16, 3e-4
+_RATES = {
+    "arithmetic": 1e-5,
+    "bandit": 3e-3,
+    "questions": 3e-2,
+    "reacher": 3e-3,
+    "running-sum": 1e-3,
+}
+_MODEL_FLAGS = (
+    *("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype"),
+    *("lora_rank", "lora_alpha"),
+)
+_TEXT_FLAGS = ("model", "held_out", "reward", "monitor", "chat", "system", *_MODEL_FLAGS)
+
+
+def _built_in(flags: Common) -> str | None:
+    require(not (flags.task and flags.data), "Give --task or --data, not both.")
+    return None if flags.data else flags.task or "arithmetic"
+
+
+def task(flags: Common) -> Any:
+    name = _built_in(flags)
+    if name and name != "arithmetic":
+        for flag in _TEXT_FLAGS:
+            require(
+                getattr(flags, flag) == getattr(Common(), flag),
+                f"--{flag.replace('_', '-')} does not apply to --task {name}, which brings its own "
+                "policy and rewards. Remove one of the two.",
+            )
+        return getattr(tasks, name.replace("-", "_"))()
+    options: dict[str, Any] = {"monitors": [values.reward(text) for text in flags.monitor]}
+    if flags.reward:
+        options["rewards"] = [values.reward(text) for text in flags.reward]
+    if flags.system is not None:
+        options["system"] = flags.system
+    if flags.data is None:
+        require(flags.held_out is None, "--held-out needs --data. The sums bring their own.")
+        return dataclasses.replace(tasks.arithmetic(), **options)
+    return tasks.from_file(flags.data, held_out=flags.held_out, chat=flags.chat or None, **options)
+
+
+def policy(flags: Common, task: Any, progress: Progress) -> Any:
+    if isinstance(task, tasks.DeviceTask):
+        progress.say(f"Preparing the policy for {flags.task} ...")
+        return task.policy()  # type: ignore[attr-defined]
+    progress.say(f"Loading {flags.model} ...")
+    given = {
+        name: getattr(flags, name) for name in _MODEL_FLAGS if getattr(flags, name) is not None
+    }
+    defaults = {} if flags.data else {"max_new_tokens": _SUMS_TOKENS}
+    return policies.language_model(flags.model, **defaults | given)
+
+
+def steps(flags: Common, task: Any) -> int:
+    default = 200 if isinstance(task, tasks.DeviceTask) else 20
+    return default if flags.steps is None else flags.steps
+
+
+def method_settings(flags: Common) -> dict[str, Any]:
+    settings = {k: values.literal(v) for k, v in values.assignments("--set", flags.set).items()}
+    for name in ("lr", "minibatches", "epochs"):
+        if getattr(flags, name) is not None:
+            require(name not in settings, f"Give {name} by --{name} or by --set, not both.")
+            settings[name] = getattr(flags, name)
+    return settings
+
+
+def task_rate(flags: Common, methods: list[Method]) -> dict[str, float]:
+    """A built-in task's learning rate, unless one of the methods has been given its own."""
+    name = _built_in(flags)
+    if name is None or any(method.lr is not Method.lr for method in methods):
+        return {}
+    return {"lr": _SUMS_LORA_LR if flags.lora_rank else _RATES[name]}

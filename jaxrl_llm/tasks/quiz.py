@@ -1,0 +1,102 @@
+"""Right-or-wrong questions with a chosen spread of difficulty."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_llm.errors import require
+from jaxrl_llm.policies import Policy
+from jaxrl_llm.policies.small import Choices, init_layers
+from jaxrl_llm.rollout import Rollout
+from jaxrl_llm.tasks.device import DeviceTask
+
+
+class Questions(DeviceTask, kw_only=True):
+    """Arrays have a row for each of `size` training questions, then one for each held-out one."""
+
+    features: Array
+    answers: Array
+    lengths: Array
+    prior: Array
+
+    def policy(self, hidden: Sequence[int] = (), seed: int = 0) -> Choices:
+        """A network of the features, linear by default, that starts at the chosen success rates."""
+        _, length, choices = self.prior.shape
+        return Choices(
+            params=init_layers([self.features.shape[1], *hidden, length * choices], seed),
+            features=self.features,
+            prior=self.prior,
+            lengths=self.lengths,
+            max_new_tokens=length,
+        )
+
+    def rewards(self, rollout: Rollout, key: Array) -> Array:
+        right = rollout.tokens == self.answers[rollout.prompts.ids, None]
+        return (right | ~rollout.mask).all(-1)
+
+    def success(self, policy: Choices) -> Array:
+        """The policy's exact chance of answering each question, held-out ones last."""
+        logp = jax.nn.log_softmax(policy.logits(jnp.arange(len(self.answers))))
+        right = jnp.take_along_axis(logp, self.answers[..., None], -1)[..., 0]
+        return jnp.exp(right.sum(-1, where=jnp.arange(right.shape[1]) < self.lengths[:, None]))
+
+    def monitor(self, policy: Policy, rollout: Rollout) -> dict[str, Array]:
+        if not isinstance(policy, Choices):
+            return {}
+        success = self.success(policy)
+        held_out = {"held_out": success[self.size :].mean()} if len(success) > self.size else {}
+        return {"accuracy": success[: self.size].mean(), **held_out}
+
+
+def questions(
+    size: int = 64,
+    *,
+    a: float = 1.0,
+    b: float = 2.0,
+    success: Sequence[float] | None = None,
+    length: int = 1,
+    choices: int = 4,
+    features: int = 8,
+    held_out: int = 64,
+    seed: int = 0,
+) -> Questions:
+    """Questions whose answers follow from their features by a hidden linear rule.
+
+    What is learnt on one question therefore carries over to the others, and to the held-out ones.
+
+    Args:
+        size: Training questions.
+        a: The starting policy's success rates are drawn from Beta(a, b).
+        b: See `a`.
+        success: The starting success rates themselves, repeated in turn over the questions.
+        length: Answers have from 1 to this many tokens, all of which must be right.
+        choices: Possible tokens at each position.
+        features: Numbers that describe a question.
+        held_out: Further questions, on which exact accuracy is logged.
+        seed: Fixes the questions.
+    """
+    require(
+        min(size, length, features, choices - 1, held_out + 1) >= 1 and min(a, b) > 0,
+        "questions needs size, length and features from 1, choices from 2, and a and b above 0.",
+    )
+    rng, count = np.random.default_rng(seed), size + held_out
+    rates = rng.beta(a, b, count) if success is None else np.resize(np.array(success, float), count)
+    require(np.all((rates >= 0) & (rates <= 1)), "Success rates must be from 0 to 1.")
+    lengths = rng.integers(1, length + 1, count)
+    described = rng.normal(size=(count, features))
+    rule = rng.normal(size=(features, length, choices))
+    answers = np.einsum("nf,ftc->ntc", described, rule).argmax(-1)
+    right = np.arange(choices) == answers[..., None]
+    each = np.clip(rates, 1e-6, 1 - 1e-6)[:, None, None] ** (1 / lengths[:, None, None])
+    wrong = rng.exponential(size=right.shape) * ~right
+    prior = np.log(np.where(right, each, (1 - each) * wrong / wrong.sum(-1, keepdims=True)))
+    return Questions(
+        size=size,
+        features=jnp.float32(described),
+        answers=jnp.int32(answers),
+        lengths=jnp.int32(lengths),
+        prior=jnp.float32(prior),
+    )

@@ -1,0 +1,97 @@
+"""A sum that a tiny transformer can do step by step, and not at a glance.
+
+A prompt is some digits and THINK. A response is a trace, which may be empty, then ANSWER, the sum
+modulo the base, and STOP. The useful trace is the running sum.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jax import Array
+
+from jaxrl_llm.errors import require
+from jaxrl_llm.models import Config, Decoder
+from jaxrl_llm.policies import LanguageModel, Policy
+from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.tasks.device import DeviceTask
+
+STOP, THINK, ANSWER, ZERO = range(4)  # digit d is token ZERO + d
+_LESSON = 32
+
+
+def _prompts(ids: Array, digits: Array) -> Prompts:
+    tokens = jnp.pad(ZERO + digits, ((0, 0), (0, 1)), constant_values=THINK)
+    return Prompts(ids, tokens, jnp.ones(tokens.shape, bool))
+
+
+class RunningSum(DeviceTask, kw_only=True):
+    digits: Array  # [size, terms]
+    base: int = struct.field(pytree_node=False)
+
+    def prompts(self, ids: Array) -> Prompts:
+        return _prompts(ids, self.digits[ids])
+
+    def rewards(self, rollout: Rollout, key: Array) -> Array:
+        total = ZERO + self.digits[rollout.prompts.ids].sum(-1) % self.base
+        last = rollout.mask.sum(-1, keepdims=True) - jnp.array([3, 2])
+        marker, answer = jnp.moveaxis(jnp.take_along_axis(rollout.tokens, last, -1), -1, 0)
+        complete = rollout.finished & (last[..., 0] >= 0)
+        return complete & (marker == ANSWER) & (answer == total[:, None])
+
+    def monitor(self, policy: Policy, rollout: Rollout) -> dict[str, Array]:
+        return {"traced": (rollout.tokens[..., 0] != ANSWER).mean()}
+
+    def _lesson(self, key: Array, traced_share: float) -> Rollout:
+        """Worked answers to fresh problems, some with a trace and some without."""
+        terms, (first, second) = self.digits.shape[1], jax.random.split(key)
+        digits = jax.random.randint(first, (_LESSON, terms), 0, self.base)
+        sums = ZERO + digits.cumsum(-1) % self.base
+        ending = jnp.pad(sums[:, -1:], ((0, 0), (1, 1)), constant_values=((0, 0), (ANSWER, STOP)))
+        traced = jax.random.bernoulli(second, traced_share, (_LESSON, 1))
+        tokens = jnp.where(
+            traced, jnp.hstack([sums, ending]), jnp.pad(ending, ((0, 0), (0, terms)))
+        )
+        mask = (traced | (jnp.arange(terms + 3) < 3))[:, None]
+        return Rollout(_prompts(digits[:, 0], digits), tokens[:, None], mask, 0.0 * mask, traced)
+
+    def policy(self, lessons: int = 600, traced_share: float = 0.3, seed: int = 0) -> LanguageModel:
+        """A two-layer transformer, taught on `lessons` batches of worked answers.
+
+        It then writes a trace about `traced_share` of the time, which rewards can raise.
+        """
+        terms = self.digits.shape[1]
+        sizes = {"width": 32, "mlp_width": 64, "layers": 2, "heads": 2, "kv_heads": 2}
+        config = Config(
+            vocab_size=ZERO + self.base, head_dim=16, context=2 * terms + 4, qk_norm=True, **sizes
+        )
+        blank = LanguageModel(
+            params=None, config=config, stop_ids=(STOP,), max_new_tokens=terms + 3, name="tiny"
+        )
+        optimizer = optax.chain(
+            optax.clip_by_global_norm(1.0),
+            optax.adam(optax.cosine_onecycle_schedule(max(lessons, 10), 1e-2)),
+        )
+
+        def learn(state: Any, key: Array) -> tuple[Any, None]:
+            lesson = self._lesson(key, traced_share)
+            grads = jax.grad(lambda w: -blank.replace(params=w).score(lesson).logp.mean())(state[0])
+            changes, moments = optimizer.update(grads, state[1])
+            return (optax.apply_updates(state[0], changes), moments), None
+
+        @jax.jit
+        def teach(keys: Array) -> Any:
+            params = Decoder(config).init(keys[0], jnp.zeros((1, 2), jnp.int32))["params"]
+            return jax.lax.scan(learn, (params, optimizer.init(params)), keys[1:])[0][0]
+
+        return blank.replace(params=teach(jax.random.split(jax.random.key(seed), lessons + 1)))
+
+
+def running_sum(size: int = 256, *, terms: int = 6, base: int = 5, seed: int = 0) -> RunningSum:
+    """`size` random sums of `terms` digits modulo `base`. Only the final answer is rewarded."""
+    require(min(size, terms, base - 1) >= 1, "size and terms must be from 1, and base from 2.")
+    digits = np.random.default_rng(seed).integers(0, base, (size, terms))
+    return RunningSum(size=size, digits=jnp.int32(digits), base=base)

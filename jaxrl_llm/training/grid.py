@@ -1,0 +1,152 @@
+"""A sweep's axes: which of them become lanes of one program, and which need one each."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_llm import methods
+from jaxrl_llm.errors import require
+from jaxrl_llm.method import COUNTS, Method, Recipe, configure, settings_of
+from jaxrl_llm.training.checks import rehearse
+from jaxrl_llm.training.settings import Settings, require_counts, require_seed
+
+SIZES = ("prompts", "group")
+MAX_LANES = 1_000_000
+Recipes = Recipe | str | Sequence[Recipe | str] | Mapping[str, Recipe]
+
+
+class Lane(NamedTuple):
+    index: tuple[int, ...]  # along every axis, the seed last
+    numbers: dict[str, float]
+    seed: int
+
+
+class Program(NamedTuple):
+    """The lanes that differ only in numbers and seeds, and so compile together."""
+
+    label: dict[str, Any]  # its place on the other axes
+    recipe: Recipe
+    fixed: dict[str, Any]
+    settings: Settings
+    lanes: list[Lane]
+
+    @property
+    def example(self) -> Method:
+        """The first lane's method."""
+        return configure(self.recipe, **self.fixed, **self.lanes[0].numbers)
+
+
+def _named(recipes: Recipes) -> dict[str, Recipe]:
+    if isinstance(recipes, Mapping):
+        return dict(recipes)
+    listed = list(recipes) if isinstance(recipes, list | tuple) else [recipes]
+    found: list[Any] = [methods.named(x) if isinstance(x, str) else x for x in listed]
+    names = [x.name if isinstance(x, Method) else x.__name__.replace("_", "-") for x in found]
+    require(
+        len(set(names)) == len(names),
+        f"The methods' names ({', '.join(names)}) must differ. Pass a dict from name to method.",
+    )
+    return dict(zip(names, found, strict=True))
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    listed = isinstance(given, Iterable) and not isinstance(given, str)
+    require(listed, f"The axis {name} needs a list of values, not {given!r}.")
+    values = [x.tolist() if hasattr(x, "tolist") else x for x in given]
+    require(values, f"The axis {name} is empty. Give it at least one value.")
+    labels = [x if _is_number(x) else repr(x) for x in values]
+    require(len(set(labels)) == len(values), f"The axis {name} repeats a value. Give each once.")
+    return values
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _shapes_program(recipe: Recipe, name: str) -> bool:
+    """Whether a setting is a size or a count, which is declared by annotating it `int`."""
+    declared = (
+        None if isinstance(recipe, Method) else inspect.signature(recipe).parameters.get(name)
+    )
+    return name in (*SIZES, *COUNTS) or bool(declared and declared.annotation in (int, "int"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Every axis with its values: `method` first if there are several, and `seed` last."""
+
+    recipes: dict[str, Recipe]
+    axes: dict[str, list[Any]]
+    common: dict[str, Any]  # what is not swept, `prompts` and `group` included
+
+    @classmethod
+    def checked(
+        cls,
+        recipes: Recipes,
+        grid: Mapping[str, Iterable[Any]] | None,
+        seeds: int | Iterable[int],
+        common: Mapping[str, Any],
+    ) -> "Grid":
+        named = _named(recipes)
+        require(named, "A sweep needs at least one method.")
+        require(
+            grid or len(named) > 1,
+            "The grid is empty. Give an axis, such as --grid lr=0.01,0.1 or grid={'lr': [0.01, "
+            "0.1]}; an axis of one value sweeps the seeds alone.",
+        )
+        for label, recipe in named.items():
+            valid = [*settings_of(recipe), *SIZES]
+            for name in grid or ():
+                require(name in valid, f"{label} has no axis {name}. It has: {', '.join(valid)}.")
+        for name in grid or ():
+            require(name in SIZES or name not in common, f"{name} is both set and swept. Keep one.")
+        if not isinstance(seeds, Iterable):
+            require_counts(seeds=seeds)
+            seeds = range(min(seeds, MAX_LANES + 1))
+        axes = {"method": list(named)} if len(named) > 1 else {}
+        axes |= {name: _values(name, x) for name, x in {**(grid or {}), "seed": seeds}.items()}
+        require(
+            math.prod(map(len, axes.values())) <= MAX_LANES,
+            f"This sweep has more than the limit of {MAX_LANES:,} lanes. Use fewer values or seeds.",
+        )
+        for seed in axes["seed"]:
+            require_seed(seed)
+        return cls(named, axes, dict(common))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    def _traced(self, name: str) -> bool:
+        static = any(_shapes_program(recipe, name) for recipe in self.recipes.values())
+        return name == "seed" or (not static and all(map(_is_number, self.axes[name])))
+
+    def _points(self, names: list[str]) -> Iterator[dict[str, int]]:
+        for index in np.ndindex(*(len(self.axes[name]) for name in names)):
+            yield dict(zip(names, index, strict=True))
+
+    def programs(self, micro_batch: int | None, objectives: int) -> list[Program]:
+        """The sweep's programs, after checking every lane's method."""
+        inner = [name for name in self.axes if self._traced(name)]
+        programs = []
+        for outer in self._points([name for name in self.axes if name not in inner]):
+            label = {name: self.axes[name][i] for name, i in outer.items()}
+            fixed = self.common | label
+            recipe = self.recipes[fixed.pop("method", next(iter(self.recipes)))]
+            sizes = [fixed.pop(name) for name in SIZES]
+            settings = Settings.checked(sizes[0], sizes[1], micro_batch, {"data": 1})
+            lanes = []
+            for point in self._points(inner):
+                values = {name: self.axes[name][i] for name, i in point.items()}
+                seed = values.pop("seed")
+                if point["seed"] == 0:
+                    method = configure(recipe, **fixed, **values)
+                lanes.append(Lane(tuple((outer | point)[name] for name in self.axes), values, seed))
+            rehearse(method, settings, objectives)
+            programs.append(Program(label, recipe, fixed, settings, lanes))
+        return programs

@@ -1,0 +1,71 @@
+"""Estimate how many lanes fit in memory, without compiling anything."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax import Array
+from jax.extend import core
+
+from jaxrl_llm.method import Method
+from jaxrl_llm.policies import Policy
+from jaxrl_llm.training import collect, step
+from jaxrl_llm.training.compiler import LaneCompiler
+from jaxrl_llm.training.driver import Driver
+from jaxrl_llm.training.state import initial
+
+_MANY = 1024  # lanes to trace: enough that what they share adds little to each one's part
+_USABLE = 0.7
+
+
+def bytes_of(tree: Any) -> int:
+    """The size of the arrays, or of the descriptions of arrays, in `tree`."""
+    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+
+def host_bytes() -> float:
+    return _USABLE * float(psutil.virtual_memory().available)
+
+
+def device_bytes() -> float:
+    """What one device can spare. Simulated devices share the host's memory."""
+    stats = jax.local_devices()[0].memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return host_bytes() / jax.local_device_count()
+    return _USABLE * float(stats["bytes_limit"] - stats["bytes_in_use"])
+
+
+def _peak(jaxpr: core.Jaxpr) -> int:
+    """The most bytes alive at once if nothing were fused or updated in place: a high estimate."""
+    needed = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
+    alive, peak = bytes_of([v.aval for v in needed]), 0
+    given = {*jaxpr.invars, *jaxpr.constvars}
+    for equation in reversed(jaxpr.eqns):
+        made = needed & set(equation.outvars)
+        read = {v for v in equation.invars if isinstance(v, core.Var)} - needed - given
+        inner = max(map(_peak, core.jaxprs_in_params(equation.params)), default=0)
+        outputs = bytes_of([v.aval for v in made])
+        alive += bytes_of([v.aval for v in read]) - outputs
+        peak = max(peak, alive + max(outputs, inner))
+        needed = (needed - made) | read
+    return peak
+
+
+def lane_bytes(driver: Driver, compiler: LaneCompiler, numbers: list[str]) -> int:
+    """One lane's share of a step at the largest shapes, its weights and optimiser included."""
+    settings, prompts = compiler.settings, driver.widest_prompts()
+
+    def one_step(method: Method, policy: Policy, seed: Array) -> Any:
+        state = initial(method, policy, seed, num_prompts=driver.size)
+        rollout = collect.sample(method, policy, state, prompts, state.step, settings=settings)
+        rewards = jnp.stack([rollout.logp[..., 0]] * len(driver.task.reward_names), -1)
+        pool = collect.pool(method, rollout._replace(rewards=rewards), None, settings=settings)
+        return step.update(method, policy, state, pool, settings=settings)
+
+    values = dict.fromkeys(numbers, jax.ShapeDtypeStruct((_MANY,), jnp.float32))
+    seeds = jax.ShapeDtypeStruct((_MANY,), jnp.uint32)
+    traced = jax.make_jaxpr(compiler.vmapped(one_step))(values, driver.policy, seeds)
+    return _peak(traced.jaxpr) // _MANY

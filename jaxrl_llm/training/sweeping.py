@@ -1,0 +1,189 @@
+"""`sweep`: a grid of hyperparameters times seeds, trained as the lanes of one `vmap`."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_llm.errors import require
+from jaxrl_llm.policies import Policy
+from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.training import checks, folder, memory
+from jaxrl_llm.training.compiler import Compiler, LaneCompiler
+from jaxrl_llm.training.driver import Driver
+from jaxrl_llm.training.drivers import drivers_for
+from jaxrl_llm.training.grid import Grid, Lane, Program, Recipes
+from jaxrl_llm.training.progress import Progress
+from jaxrl_llm.training.run import describe
+from jaxrl_llm.training.settings import require_counts
+
+if TYPE_CHECKING:
+    from jaxrl_llm.analysis.runs import Runs
+
+_BYTES_PER_STEP = 64 * 4  # room for a lane's metrics
+
+
+class _Job(NamedTuple):
+    """A program, and how its lanes are dealt out."""
+
+    program: Program
+    compiler: LaneCompiler
+    width: int  # lanes at once, over all the devices
+
+
+@dataclasses.dataclass
+class _Results:
+    shape: tuple[int, ...]
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    params: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
+
+    def add(self, lanes: list[Lane], metrics: Mapping[str, np.ndarray]) -> None:
+        """Store metrics `[lanes, ...]`. One that a method does not log stays NaN in its lanes."""
+        places = tuple(np.transpose([lane.index for lane in lanes]))
+        for name, values in metrics.items():
+            if name not in self.metrics:
+                self.metrics[name] = np.full(self.shape + values.shape[1:], np.nan, np.float32)
+            self.metrics[name][places] = values
+
+
+def _plan(
+    program: Program,
+    make_driver: Callable[[Compiler], Driver],
+    progress: Progress,
+    budget: float,
+    max_lanes: int | None,
+) -> _Job:
+    """Cut a program's lanes into equal chunks that fit, or refuse it."""
+    example, count = program.lanes[0].numbers, len(program.lanes)
+    compiler = LaneCompiler(program, progress)
+    driver = make_driver(compiler)
+    each, shared = (
+        memory.lane_bytes(driver, compiler, list(example)),
+        memory.bytes_of(driver.policy),
+    )
+    fitting = int((budget - 2 * shared) // each)  # the sampler copies the weights
+    require(
+        fitting >= 1,
+        f"One lane needs about {(each + 2 * shared) / 1e9:.3g} GB and a device can spare "
+        f"{budget / 1e9:.3g} GB. Use LoRA (lora_rank), a smaller micro_batch, group or length, or "
+        "raise memory_gb: the estimate errs on the high side.",
+    )
+    devices = jax.local_devices()[: min(count, max_lanes or count)]
+    per_device = min(fitting, (max_lanes or math.inf) // len(devices))
+    chunks = math.ceil(count / (len(devices) * min(per_device, count)))
+    compiler.spread(devices)
+    return _Job(program, compiler, len(devices) * math.ceil(count / (chunks * len(devices))))
+
+
+def _chunks(job: _Job) -> Iterator[list[Lane]]:
+    """The job's lanes, with the last one repeated to fill the last chunk."""
+    lanes = job.program.lanes
+    for start in range(0, len(lanes), job.width):
+        yield [lanes[min(i, len(lanes) - 1)] for i in range(start, start + job.width)]
+
+
+def _train(driver: Driver, lanes: list[Lane], steps: int) -> tuple[dict[str, np.ndarray], Any]:
+    """Train one chunk. Returns metrics `[lanes, steps]` or `[lanes]`, and the parameters."""
+    state, done = driver.start([lane.seed for lane in lanes]), 0
+    parts: list[dict[str, np.ndarray]] = []
+    while done < steps:
+        state, metrics, _ = driver.advance(state, min(driver.stride(steps), steps - done))
+        parts.append(driver.finish(metrics))
+        done += metrics["reward"].shape[-1]
+        driver.progress.lanes(parts[-1], done, steps)
+    metrics = {name: np.concatenate([part[name] for part in parts], -1) for name in parts[0]}
+    if held_out := driver.held_out(state):
+        metrics["held_out"] = np.array(held_out["reward"])
+    params = jax.device_get(state.params)
+    finite = [np.isfinite(x).reshape(len(lanes), -1).all(1) for x in jax.tree.leaves(params)]
+    broken = (metrics["skipped_updates"] > 0) | ~np.isfinite(metrics["loss"])
+    return metrics | {"diverged": broken.any(1) | ~np.all(finite, 0)}, params
+
+
+def sweep(
+    method: Recipes,
+    policy: Policy,
+    task: TextTask | DeviceTask,
+    *,
+    steps: int,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    seeds: int | Iterable[int] = 1,
+    prompts: int = 4,
+    group: int = 8,
+    micro_batch: int | None = None,
+    max_lanes: int | None = None,
+    memory_gb: float | None = None,
+    keep_policies: bool = True,
+    out: str | Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> "Runs":
+    """Train every combination of the grid's values with every seed.
+
+    A lane gives what `train` gives with the same settings and seed, up to rounding. Arguments
+    that are not listed here are as in `train`.
+
+    Args:
+        method: A method or a function that builds one, or several to compare, in a list or by
+            name in a dict. Only a function's own hyperparameters can be swept with it.
+        grid: The values of each axis. Numbers become lanes of one program. Counts, switches,
+            `group` and `prompts` compile a program for each value, as several methods do.
+        seeds: How many seeds, counting from 0, or the seeds themselves.
+        max_lanes: The most lanes to train at once: by default, as many as fit.
+        memory_gb: The memory to use on each device: by default 70% of what is free.
+        keep_policies: Whether to keep each lane's trained parameters, for `Runs.policy`.
+        out: A folder for the table, the metrics and the plots. `Runs.load` reads it.
+    """
+    from jaxrl_llm.analysis.runs import Runs
+
+    require_counts(steps=steps, max_lanes=max_lanes)
+    shown = Progress(progress)
+    layout = Grid.checked(method, grid, seeds, {"prompts": prompts, "group": group, **settings})
+    make_driver, count = drivers_for(policy, task, shown), math.prod(layout.shape)
+    kept = count * (steps * _BYTES_PER_STEP + keep_policies * memory.bytes_of(policy.params))
+    require(
+        kept <= memory.host_bytes(),
+        f"The results of {count:,} lanes would take about {kept / 1e9:.3g} GB, more than this host "
+        f"can spare. Use fewer lanes or steps{', or keep_policies=False' * keep_policies}.",
+    )
+    budget = memory.device_bytes() if memory_gb is None else memory_gb * 1e9
+    programs = layout.programs(micro_batch, len(task.reward_names))
+    jobs = [_plan(program, make_driver, shown, budget, max_lanes) for program in programs]
+
+    config = {"kind": "sweep", "axes": layout.axes, "sweep_steps": steps}
+    described = {job.program.label.get("method"): describe(job.compiler.method) for job in jobs}
+    config["methods"] = [
+        {name: value for name, value in each.items() if name not in layout.axes or name == "method"}
+        for each in described.values()
+    ]
+    config |= {"prompts": prompts, "group": group} | policy.describe() | task.describe()
+    results = _Results(layout.shape)
+    with folder.claim(out, config) if out else contextlib.nullcontext() as files:
+        if files:
+            files.write_config(config)
+        for job in jobs:
+            driver, chunks = make_driver(job.compiler), list(_chunks(job))
+            place = "".join(f", {name}={value}" for name, value in job.program.label.items())
+            for note in checks.idle_parts(
+                job.compiler.method, job.program.settings, steps, driver.size
+            ):
+                shown.once(note)
+            for number, lanes in enumerate(chunks, 1):
+                shown.say(f"Training {len(lanes)} lanes at once{place} ({number}/{len(chunks)})")
+                job.compiler.load([lane.numbers for lane in lanes])
+                metrics, params = _train(driver, lanes, steps)
+                results.add(lanes, metrics)
+                for i, lane in enumerate(lanes if keep_policies else []):
+                    results.params[lane.index] = jax.tree.map(lambda x, i=i: x[i], params)
+        policies = {index: policy.replace(params=x) for index, x in results.params.items()}
+        runs = Runs._build(folder.plain(layout.axes), results.metrics, policies)
+        if diverged := int(runs.diverged.sum()):
+            shown.say(f"Warning: {diverged} of {count} lanes diverged. The table marks them.")
+        if files:
+            runs._save(files.path)
+    return runs

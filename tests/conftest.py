@@ -1,0 +1,34 @@
+import importlib.metadata
+import os
+import tempfile
+
+# Compiling is most of the suite's time, so it is traded for run time, and programs are cached.
+_flags = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _flags += " --xla_cpu_use_fusion_emitters=false"
+_cache = tempfile.TemporaryDirectory()
+os.environ.update(
+    JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
+    XLA_FLAGS=os.environ.get("XLA_FLAGS", _flags),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_NUM_CPU_DEVICES="4",
+    JAX_COMPILATION_CACHE_DIR=_cache.name,
+    JAX_DEFAULT_MATMUL_PRECISION="highest",
+    HF_HUB_OFFLINE="1",
+)
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A random two-layer Qwen2 with a tokenizer and a chat template."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save_model(folder, "qwen2", initializer_range=0.02)
+    tiny.save_tokenizer(folder)
+    return folder

@@ -1,0 +1,154 @@
+"""The decoder against transformers, on tiny random checkpoints."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+import torch
+from safetensors.numpy import load_file, save_file
+from tiny import assert_close
+
+from jaxrl_llm import InputError, policies
+from jaxrl_llm.models import Config, Decoder, weights
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
+VARIANTS = {
+    "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen2-untied-sharded": ("qwen2", {"tie_word_embeddings": False, "shard": "40KB"}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "llama": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 1e-2}),
+    "llama-bias": ("llama", {"attention_bias": True, "num_key_value_heads": 1}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+}
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
+
+
+def load(folder, **fields):
+    config = Config.from_hugging_face(json.loads((folder / "config.json").read_text()))
+    return policies.LanguageModel(params=weights.load(folder, config), config=config, **fields)
+
+
+def logits(policy, tokens=TOKENS):
+    return jax.jit(Decoder(policy.config, policy.dtype).apply)({"params": policy.params}, tokens)
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config if k not in drop}))
+
+
+def their_logp(model, rollout):
+    """Score each response alone, unpadded, with its own copy of the prompt."""
+    result = torch.zeros(rollout.tokens.shape)
+    for p, g in np.ndindex(rollout.finished.shape):
+        prompt = rollout.prompts.tokens[p][rollout.prompts.mask[p]].tolist()
+        response = rollout.tokens[p, g][rollout.mask[p, g]].tolist()
+        logp = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        result[p, g, : len(response)] = logp.log_softmax(-1)[range(len(response)), response]
+    return result
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_sampling_and_gradients_match_transformers(tmp_path, variant):
+    kind, changes = VARIANTS[variant]
+    model = tiny.save_model(tmp_path, kind, **changes)
+    policy = load(tmp_path, max_new_tokens=6, stop_ids=tuple(range(50)))
+    assert_close(logits(policy), model(torch.tensor(TOKENS)).logits.detach().numpy(), 1e-4)
+
+    rollout = tiny.sample(policy, tiny.prompts(TOKENS[0], TOKENS[1, :5]), group=3)
+    assert len(np.unique(rollout.mask.sum(-1))) > 1
+    wanted = their_logp(model, rollout)
+    assert_close(rollout.logp, wanted.detach().numpy(), 1e-4)
+
+    signs = np.random.default_rng(0).normal(size=wanted.shape).astype("f")
+    (wanted * torch.tensor(signs)).sum().backward()
+    theirs = {name: p.grad.numpy() for name, p in model.named_parameters()}
+    ours = jax.jit(jax.grad(lambda w: (policy.replace(params=w).score(rollout).logp * signs).sum()))
+    assert_close(ours(policy.params), weights.convert(policy.config, lambda n, _: theirs[n]), 3e-4)
+
+
+def test_p36_both_config_layouts_give_the_same_logits(tmp_path):
+    tiny.save_model(tmp_path, "qwen2", **VARIANTS["qwen2"][1])
+    nested = logits(load(tmp_path))
+    edit_config(tmp_path, drop=["rope_parameters"], rope_theta=1e6, rope_scaling=None)
+    assert_close(logits(load(tmp_path)), nested, 0)
+    edit_config(tmp_path, drop=["rope_theta"])
+    assert np.abs(logits(load(tmp_path)) - nested).max() > 1e-2
+
+
+def test_p37_llama3_scaling_matches_past_position_1000(tmp_path):
+    model = tiny.save_model(tmp_path, "llama", head_dim=16, rope_parameters=dict(LLAMA3))
+    policy = load(tmp_path, max_new_tokens=4)
+    prompt = tiny.prompts(np.random.default_rng(0).integers(0, 256, 1100))
+    rollout = tiny.sample(policy, prompt, group=1)
+    wanted = their_logp(model, rollout).detach().numpy()
+    assert_close(rollout.logp, wanted, 1e-4)
+    assert_close(tiny.score(policy, rollout).logp, wanted, 1e-4)
+
+    scaling = {k: v for k, v in LLAMA3.items() if k != "rope_theta"}
+    edit_config(tmp_path, drop=["rope_parameters"], rope_theta=5e5, rope_scaling=scaling)
+    assert load(tmp_path).config == policy.config
+    edit_config(tmp_path, rope_scaling=None)
+    assert np.abs(tiny.score(load(tmp_path), rollout).logp - wanted).max() > 1e-2
+
+
+def test_p37_angles_tell_position_257_from_256():
+    cos, _ = tiny.CONFIG.rope.rotation(jnp.array([256, 257]), 4)
+    assert_close(cos[:, 0], np.cos([256, 257]))
+
+
+def test_bfloat16_computes_over_float32_weights(tmp_path):
+    model = tiny.save_model(tmp_path, "qwen3", dtype="bfloat16", initializer_range=0.05)
+    policy = load(tmp_path, dtype="bfloat16", max_new_tokens=4)
+    assert {x.dtype.name for x in jax.tree.leaves(policy.params)} == {"float32"}
+    assert_close(logits(policy), model.float()(torch.tensor(TOKENS)).logits.detach().numpy(), 3e-2)
+    rollout = tiny.sample(policy, tiny.prompts(*TOKENS))
+    assert_close(tiny.score(policy, rollout).logp, rollout.logp, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"use_sliding_window": True}, "sliding-window"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"drop": ["hidden_size"]}, "no 'hidden_size'"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "unknown tensors.*model.layers.1"),
+        ({"intermediate_size": 40}, r"gate_proj.weight is \(48, 32\), not \(40, 32\)"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
+    ],
+)
+def test_a_checkpoint_that_would_load_wrongly_is_refused(tmp_path, changes, message):
+    tiny.save_model(tmp_path, "qwen2")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
+def test_a_tied_head_that_was_saved_anyway_is_one_parameter(tmp_path):
+    tiny.save_model(tmp_path, "qwen3")
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert set(load(tmp_path).params) == {"embedding", "layers", "norm"}
+
+
+def test_cut_off_weights_are_reported(tmp_path):
+    tiny.save_model(tmp_path, "qwen2")
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match="is damaged"):
+        load(tmp_path)

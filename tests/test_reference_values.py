@@ -1,0 +1,131 @@
+"""Worked cases computed in float64. Each one's `origin` names the code or formula behind it."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_llm import advantages, clipping, losses
+
+LINES = Path(__file__).with_name("reference_values.jsonl").read_text().splitlines()
+CASES = [json.loads(line) for line in LINES]
+
+
+def plain(name):
+    return lambda inputs, params: {"advantages": getattr(advantages, name)(**inputs, **params)}
+
+
+def whitened(name):
+    def run(inputs, params):
+        rewards, mask = inputs["rewards"], inputs["mask"]
+        result = getattr(advantages, name)(rewards, mask.reshape(*rewards.shape[:2], -1), **params)
+        return {"token_advantages": result.reshape(mask.shape)}
+
+    return run
+
+
+def reinforce_pp(inputs, params):
+    token_rewards, mask = inputs["token_rewards"], inputs["mask"]
+    # The outcome is the whole number on the last token; the rest is a penalty on every token.
+    outcome = jnp.round(token_rewards)
+    result = advantages.reinforce_pp(
+        outcome.sum(-1)[None], mask[None], token_penalty=(outcome - token_rewards)[None], **params
+    )
+    returns = advantages.reward_to_go(token_rewards, mask, **params)
+    return {"token_advantages": result[0], "returns": returns}
+
+
+def bnpo(inputs, params):
+    alpha, beta = params.pop("fixed_alpha_beta") or (None, None)
+    fit = advantages.bnpo_fit(**inputs, **params, alpha=alpha, beta=beta)
+    result = advantages.bnpo(**inputs, **params, alpha=alpha, beta=beta)
+    return {"advantages": result, "alpha": fit.alpha.squeeze(), "beta": fit.beta.squeeze()}
+
+
+def sas(inputs, params):
+    smoothed, steps = advantages.sas(**params), []
+    state = smoothed.init(3)
+    for rewards, ids in zip(inputs["reward_visits"], inputs["prompt_ids"], strict=True):
+        result, state = smoothed.update(rewards, state, ids)
+        steps.append([result, state.visits[ids], state.mean[ids], state.variance[ids]])
+    names = ("advantages", "visit_count", "running_mean", "running_var")
+    return dict(zip(names, map(jnp.stack, zip(*steps, strict=True)), strict=True))
+
+
+def bounds_of(params):
+    kind, low, high = params.pop("bounds"), params.pop("eps_low"), params.pop("eps_high")
+    if kind == "dppo_tv":
+        return partial(clipping.dppo, delta=high)
+    if kind == "dcpo":
+        cap = params.pop("max_ratio")
+        return partial(clipping.dynamic, eps_low=low, eps_high=high, max_ratio=cap)
+    return partial(clipping.fixed, eps_low=low, eps_high=high)
+
+
+def clip_bounds(inputs, params):
+    lower, upper = bounds_of(params)(jnp.log(inputs["old_prob"]))
+    return {"lower": lower, "upper": upper}
+
+
+def clipped(**params):
+    loss = losses.clipped(bounds_of(params), params["aggregation"], dual_clip=params["dual_clip"])
+    if "kl_coef" in params:
+        return loss + params["kl_coef"] * losses.kl(params["kl_estimator"])
+    return loss
+
+
+def loss_case(build):
+    def run(inputs, params):
+        if "aggregation" in params:
+            params["aggregation"] = getattr(losses, params["aggregation"])
+        if "norm_length" in params:
+            length = params.pop("norm_length")
+            params["aggregation"] = partial(params["aggregation"], norm_length=length)
+        loss, logp = build(**params), inputs.pop("logp")
+        value, grad = jax.value_and_grad(lambda x: loss(logp=x, **inputs))(logp)
+        metrics = {"dual_clip_fraction": 0.0} | loss.metrics(logp=logp, **inputs)
+        return {"loss": value, "grad_logp": grad, **metrics}
+
+    return run
+
+
+def kl(inputs, params):
+    name, logp = params["kl_estimator"], inputs.pop("logp")
+    summed = losses.kl(name, aggregation=lambda mask: mask)
+    return {
+        "token_kl": getattr(losses, name)(logp, inputs["ref_logp"]) * inputs["mask"],
+        "grad_logp": jax.grad(lambda x: summed(logp=x, **inputs))(logp),
+    }
+
+
+RUNNERS = {
+    **{name: plain(name) for name in ("reinforce", "remax", "rloo", "grpo", "dr_grpo", "mo_grpo")},
+    **{name: whitened(name) for name in ("reinforce_pp_baseline", "gdpo")},
+    **{function.__name__: function for function in (reinforce_pp, bnpo, sas, clip_bounds, kl)},
+    "dynamic_sampling": lambda inputs, _: {"keep": advantages.untied(**inputs)},
+    "overlong_penalty": lambda x, params: {"penalty": advantages.overlong_penalty(**x, **params)},
+    "pg_loss": loss_case(losses.policy_gradient),
+    "clipped_loss": loss_case(clipped),
+    "dppo_loss": loss_case(losses.dppo),
+    "gspo_loss": loss_case(losses.gspo),
+    "cispo_loss": loss_case(losses.cispo),
+}
+
+
+@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+@pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
+def test_reference_value(case, double):
+    """Every numeric hyperparameter is an argument of the compiled function, and so a tracer."""
+    numbers = {k: v for k, v in case["params"].items() if type(v) in (int, float, list)}
+    with jax.enable_x64(double):
+        inputs = {name: jnp.array(value) for name, value in case["inputs"].items()}
+        run = jax.jit(lambda x, traced: RUNNERS[case["method"]](x, case["params"] | traced))
+        got = run(inputs, numbers)
+    relative, absolute = (1e-6, 1e-6) if double else (1e-4, 1e-5)
+    for name, wanted in case["expected"].items():
+        assert np.shape(got[name]) == np.shape(wanted), name
+        np.testing.assert_allclose(got[name], wanted, relative, absolute, err_msg=name)

@@ -1,0 +1,168 @@
+"""One training step, on rollouts built by hand."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import tiny
+from tiny import assert_close
+
+from jaxrl_llm import Method, Rollout, advantages, clipping, losses, methods
+from jaxrl_llm.training import collect, step
+from jaxrl_llm.training.batches import minibatch_indices
+from jaxrl_llm.training.settings import Settings
+from jaxrl_llm.training.state import initial
+
+AGGREGATIONS = [getattr(losses, name) for name in losses.__all__ if "token_" in name]
+SGD = {"optimizer": optax.sgd, "lr": 1.0, "max_grad_norm": None}
+LENGTHS = np.array([[1, 2], [30, 60], [60, 1], [2, 2]])
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return tiny.language_model(scale=5.0, max_new_tokens=64)
+
+
+@pytest.fixture(scope="module")
+def rollout(policy):
+    rng = np.random.default_rng(0)
+    prompts = tiny.prompts([3, 4, 5], [6], [7, 8], [9, 10, 11])
+    tokens, mask = rng.integers(0, 24, (4, 2, 60)), np.arange(60) < LENGTHS[..., None]
+    made = Rollout(prompts, tokens, mask, None, LENGTHS < 60, rng.uniform(size=(4, 2, 1)))
+    return jax.device_get(made._replace(logp=tiny.score(policy, made).logp))
+
+
+def take_step(method, policy, rollout, micro_batch=None, devices=1, steps=1):
+    """The change in the parameters, the last step's metrics and the final state."""
+    settings = Settings.checked(*rollout.finished.shape, micro_batch, {"data": devices})
+
+    @jax.jit
+    def run(policy, rollout):
+        pool = collect.pool(method, rollout, None, settings=settings)
+        update = partial(step.update, method, policy, pool=pool, settings=settings)
+        start = initial(method, policy, jnp.uint32(0), num_prompts=4)
+        state, metrics = jax.lax.scan(lambda now, _: update(now), start, length=steps)
+        change = jax.tree.map(jnp.subtract, state.params, start.params)
+        return change, jax.tree.map(lambda x: x[-1], metrics), state
+
+    return jax.device_get(run(policy, rollout))
+
+
+def whole_batch_descent(loss, policy, rollout, advantage):
+    def value(params):
+        logp, entropy = policy.replace(params=params).score(rollout)
+        reference, weights = policy.score(rollout).logp, loss.weights(rollout.mask, norm_length=64)
+        inputs = {"old_logp": rollout.logp, "ref_logp": reference, "advantages": advantage}
+        return -loss(logp=logp, entropy=entropy, mask=rollout.mask, weights=weights, **inputs)
+
+    return jax.jit(jax.value_and_grad(value))(policy.params)
+
+
+@pytest.mark.parametrize(
+    ("micro_batch", "devices"), [(8, 1), (4, 1), (6, 1), (1, 1), (2, 4), (1, 4)]
+)
+def test_p17_micro_batches_and_devices_never_change_the_gradient(
+    policy, rollout, micro_batch, devices
+):
+    """All five aggregations are in one loss, each with its own weight."""
+    if devices > jax.device_count():
+        pytest.skip(f"needs {devices} devices")
+    loss = 0.3 * losses.kl("k1") - 0.2 * losses.entropy()
+    for i, aggregation in enumerate(AGGREGATIONS):
+        loss += (1 + i) / 50 * losses.clipped(clipping.dynamic, aggregation)
+    noise = np.random.default_rng(1).normal(0, 0.5, rollout.logp.shape).astype("f")
+    rollout = rollout._replace(logp=rollout.logp + noise)
+    value, wanted = whole_batch_descent(loss, policy, rollout, advantages.grpo(rollout.rewards))
+    method = Method(advantages.grpo, loss, **SGD)
+    change, metrics, _ = take_step(method, policy, rollout, micro_batch, devices)
+    assert_close((change, metrics["loss"]), (wanted, -value))
+    assert 0 < metrics["clip_fraction"] < 1
+    assert_close(metrics["entropy"], tiny.score(policy, rollout).entropy[rollout.mask].mean())
+
+
+def test_minibatches_and_epochs_match_a_plain_loop(policy, rollout):
+    method = methods.dr_grpo(**SGD | {"lr": 0.5}, minibatches=3, epochs=2)
+    change, _, state = take_step(method, policy, rollout)
+    key = state.key(step.Use.SHUFFLE, 0)
+    updates, current = np.asarray(minibatch_indices(key, 4, 3, 2)), policy
+    assert [sorted(epoch[epoch < 4]) for epoch in updates.reshape(2, -1)] == [[0, 1, 2, 3]] * 2
+    for groups in updates:
+        part = jax.tree.map(lambda x, g=groups: x[g[g < 4]], rollout)
+        _, descent = whole_batch_descent(
+            method.loss, current, part, advantages.dr_grpo(part.rewards)
+        )
+        current = current.replace(params=optax.tree.add_scale(current.params, 0.5, descent))
+    assert_close(change, optax.tree.sub(current.params, policy.params))
+
+
+def test_p28_on_policy_loss_is_zero_yet_it_learns_and_a_second_pass_clips(policy, rollout):
+    _, once, _ = take_step(methods.grpo(kl_coef=0, lr=0.05), policy, rollout)
+    assert_close((once["loss"], once["clip_fraction"], once["kl_sampler"]), (0, 0, 0))
+    assert once["grad_norm"] > 0.1
+    assert once["tied_groups"] == 0
+    assert "kl_reference" not in once
+    _, twice, _ = take_step(methods.grpo(lr=0.05, epochs=2), policy, rollout)
+    assert twice["clip_fraction"] > 0.01
+    assert twice["kl_sampler"] > 1e-3
+    assert twice["kl_reference"] > 1e-3
+
+
+def test_p1_the_reference_shares_the_temperature(policy, rollout):
+    _, metrics, _ = take_step(methods.grpo(), policy.replace(temperature=0.6), rollout)
+    assert metrics["kl_sampler"] > 1e-3
+    assert metrics["kl_reference"] < 1e-8
+
+
+def test_p21_truncated_responses_leave_the_loss_but_not_the_baseline(policy, rollout):
+    method = methods.grpo(kl_coef=0, mask_truncated=True, **SGD)
+    kept = rollout._replace(mask=rollout.mask & rollout.finished[..., None])
+    _, wanted = whole_batch_descent(method.loss, policy, kept, advantages.grpo(rollout.rewards))
+    assert_close(take_step(method, policy, rollout)[0], wanted)
+    change, metrics, _ = take_step(method, policy, rollout._replace(finished=LENGTHS < 0))
+    assert (metrics["loss"], metrics["grad_norm"], optax.tree.norm(change)) == (0, 0, 0)
+
+
+def test_p22_bfloat16_weights_move_like_float32_ones(rollout):
+    half = tiny.Table(params=jnp.full((4, 24), 0.02, jnp.bfloat16))
+    full = half.replace(params=half.params.astype(jnp.float32))
+    change, _, state = take_step(methods.reinforce(lr=1e-6), half, rollout, steps=100)
+    assert_close(change, take_step(methods.reinforce(lr=1e-6), full, rollout, steps=100)[0], 0)
+    assert np.abs(change).max() == pytest.approx(1e-4, rel=0.02)
+    assert {x.dtype.name for x in jax.tree.leaves(state.optimizer)} == {"float32", "int32"}
+
+
+def test_p30_missing_rewards_are_counted_and_stay_out_of_the_means(policy, rollout):
+    rewards = np.stack([rollout.rewards[..., 0], np.ones((4, 2))], -1)
+    rewards[0, 0] = rewards[1, 0, 1] = np.nan
+    _, metrics, _ = take_step(methods.mo_grpo(), policy, rollout._replace(rewards=rewards))
+    assert metrics["missing_rewards"] == 3
+    assert_close(metrics["reward"], np.nanmean(rewards[..., 0]) + 1)
+    assert all(np.isfinite(x) for x in metrics.values())
+
+
+def test_a_non_finite_gradient_skips_the_update(policy, rollout):
+    broken = losses.per_token(lambda logp: jnp.sqrt(logp))
+    method = Method(advantages.grpo, broken, lr=0.1, weight_decay=0.1, minibatches=2)
+    change, metrics, state = take_step(method, policy, rollout)
+    assert metrics["skipped_updates"] == 2
+    assert not any(np.any(x) for x in jax.tree.leaves((change, state.optimizer)))
+
+
+def test_gradient_clipping_warm_up_and_decay(policy, rollout):
+    method = methods.reinforce(**SGD | {"max_grad_norm": 0.01}, warmup_steps=4)
+    change, metrics, _ = take_step(method, policy, rollout)
+    assert metrics["grad_norm"] > 1
+    assert optax.tree.norm(change) == pytest.approx(0.01 / 4, rel=1e-3)
+    decaying = methods.reinforce(lr=optax.constant_schedule(2.0), decay_steps=10)
+    assert_close(decaying._rate(jnp.array([0, 5, 10, 20])), np.array([2, 1, 0, 0]))
+
+
+def test_dapo_shapes_the_reward_by_length(policy, rollout):
+    method = methods.dapo(buffer_length=8, minibatches=1, **SGD)
+    shaped = rollout.rewards[..., 0] - 0.5 * (LENGTHS == 60)
+    _, wanted = whole_batch_descent(method.loss, policy, rollout, advantages.grpo(shaped))
+    change, metrics, _ = take_step(method, policy, rollout)
+    assert_close((change, metrics["overlong_penalty"]), (wanted, -0.125))
