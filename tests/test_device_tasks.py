@@ -54,25 +54,26 @@ def test_questions_start_at_the_chosen_difficulty():
 @pytest.mark.parametrize("style", ["random", "into-the-limit", "full-torque"])
 def test_the_reacher_follows_mo_gymnasium(style):
     import mo_gymnasium
+    import mujoco
 
     env, rng = mo_gymnasium.make("mo-reacher-v5"), np.random.default_rng(0)
-    actions = {
-        "random": rng.integers(0, 9, 50),
-        "into-the-limit": [5] * 50,
-        "full-torque": [6] * 50,
-    }
-    theirs, _ = env.reset(seed=0)
-    assert_close(control.observe(control.reset(jax.random.key(0), ())), theirs, 1e-3)
-    data, move = env.unwrapped.data, jax.jit(control.move)
-    state, furthest = jnp.array([*data.qpos[:2], *data.qvel[:2]]), 0
-    for action in actions[style]:
-        ours = control.step_rewards(control.observe(state))
-        state = move(state, action)
-        theirs, rewards, _, truncated, _ = env.step(action)
-        np.testing.assert_allclose(control.observe(state), theirs, atol=2e-3)
-        np.testing.assert_allclose(ours, rewards, atol=5e-3)
-        furthest = max(furthest, abs(state[1]))
-    assert truncated
+    actions = {"into-the-limit": [5] * 50, "full-torque": [6] * 50}.get(style, rng.choice(9, 50))
+    model, data, move = env.unwrapped.model, env.unwrapped.data, jax.jit(control.move)
+    # MuJoCo leaves the tip where the last Runge-Kutta stage put it, until it is refreshed.
+    for refresh in (True, False):
+        theirs, _ = env.reset(seed=0)
+        assert_close(control.observe(control.reset(jax.random.key(0), ())), theirs, 1e-3)
+        state, furthest, errors = jnp.array([*data.qpos[:2], *data.qvel[:2]]), 0, []
+        for action in actions:
+            if refresh:
+                mujoco.mj_forward(model, data)
+            theirs, rewards, _, truncated, _ = env.step(action)
+            errors.append(control.step_rewards(control.observe(state)) - rewards)
+            state = move(state, action)
+            assert_close(control.observe(state), theirs, 1e-4)
+            furthest = max(furthest, abs(state[1]))
+        assert truncated
+        assert np.abs(errors).max() < 1e-4 if refresh else np.abs(np.mean(errors, 0)).max() < 1e-3
     assert style == "random" or furthest > 3
 
 

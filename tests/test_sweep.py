@@ -77,8 +77,8 @@ def test_the_memory_estimate_covers_what_the_compiler_allocates(monkeypatch):
 def test_methods_and_group_sizes_share_one_call():
     runs = run([methods.dapo, "remax"], grid={"group": [2, 4]}, seeds=[5, 7], lr=0.1)
     assert runs.axes == {"method": ["dapo", "remax"], "group": [2, 4], "seed": [5, 7]}
-    assert runs.metrics["shortfall"].sel(method="remax").isnull().all()
-    rounds = runs.metrics["sampling_rounds"].sel(method="dapo", group=4)
+    assert runs.sel(method="remax").metrics["shortfall"].isnull().all()
+    rounds = runs.sel(method="dapo", group=4).metrics["sampling_rounds"]
     assert not np.array_equal(*rounds.values)
     place = {"group": 4, "seed": 7}
     assert_lane_is_the_run_alone(runs.sel(method="dapo"), methods.dapo, place, lr=0.1)

@@ -85,6 +85,8 @@ class RunningSum(DeviceTask, kw_only=True):
         @jax.jit
         def teach(keys: Array) -> Any:
             params = Decoder(config).init(keys[0], jnp.zeros((1, 2), jnp.int32))["params"]
+            # The usual initial scale suits wide models; this one would not learn the trace from it.
+            params = jax.tree.map(lambda x: jnp.where(x == 1, x, 5 * x), params)
             return jax.lax.scan(learn, (params, optimizer.init(params)), keys[1:])[0][0]
 
         return blank.replace(params=teach(jax.random.split(jax.random.key(seed), lessons + 1)))
