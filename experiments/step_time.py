@@ -18,8 +18,8 @@ import zlib
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import tyro
+from watch import run_capped
 
 WORDS = ["river", "stone", "cloud", "green", "seven", "table", "light", "horse"]
 Timing = dict[str, list[float]]
@@ -123,17 +123,9 @@ def time_trl(work: Workload) -> Timing:
 def measure(system: str, work: Workload) -> float:
     """One system's median step, in a child process that is killed if it passes the memory cap."""
     with tempfile.TemporaryDirectory() as scratch:
-        result, peak = Path(scratch) / "timing.json", 0.0
+        result = Path(scratch) / "timing.json"
         flags = [*sys.argv[1:], "--only", system, "--result", str(result)]
-        child = psutil.Popen([sys.executable, __file__, *flags], stdout=sys.stderr)
-        while child.poll() is None:
-            peak = max(peak, child.memory_info().rss / 1e9)
-            if peak > work.memory_cap_gb:
-                child.kill()
-                sys.exit(f"{system} passed the memory cap of {work.memory_cap_gb} GB.")
-            time.sleep(0.1)
-        if child.returncode:
-            sys.exit(f"{system} failed.")
+        _, peak = run_capped([sys.executable, __file__, *flags], work.memory_cap_gb)
         timing = json.loads(result.read_text())
     assert set(timing["length"]) == {work.new_tokens}, f"{system} did other work: {timing}"
     steps, sampling = timing["step"][1:], timing["sampling"][1:]

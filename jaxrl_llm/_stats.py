@@ -51,12 +51,12 @@ def objectives_first(rewards: Any) -> Array:
 
 
 class Moments(NamedTuple):
-    """Statistics over the last axis, which `mean`, `variance` and `count` keep with size 1."""
+    """Statistics over the last axis, which `mean`, `variance` and `known` keep with size 1."""
 
     centred: Array
     mean: Array
     variance: Array
-    count: Array
+    known: Array  # how many entries are not missing
 
 
 def moments(x: Array, ddof: Number = 1) -> Moments:

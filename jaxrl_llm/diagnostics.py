@@ -46,7 +46,7 @@ def history(rewards: Array, state: History, ids: Array) -> dict[str, Array]:
     return {
         "sas/visits": state.visits[ids].mean(),
         "sas/max_visits": state.visits[ids].max(),
-        "sas/drift": masked_mean(drift, group.count[:, 0] > 0),
+        "sas/drift": masked_mean(drift, group.known[:, 0] > 0),
     }
 
 
@@ -60,9 +60,9 @@ def objectives(rewards: Array, advantages: Array) -> dict[str, Array]:
     """MO-GRPO's view of each reward: its mean, spread, ties and pull on the advantage."""
     each = objectives_first(rewards)
     group = moments(each, ddof=0)
-    metrics = {}
+    metrics: dict[str, Array] = {}
     for k, centred in enumerate(group.centred):
-        graded = group.count[k, :, 0] > 0
+        graded = group.known[k, :, 0] > 0
         metrics |= {
             f"objective/{{{k}}}/mean": known_mean(each[k]),
             f"objective/{{{k}}}/std": masked_mean(jnp.sqrt(group.variance[k, :, 0]), graded),

@@ -65,7 +65,7 @@ def bnpo_fit(
     scaled, outside = _rescale(objectives_first(rewards), reward_min, reward_max)
     chex.assert_rank(scaled, 3)
     group = group_moments(scaled)
-    p = jnp.where(group.count > 0, group.mean, jnp.nan)[..., 0]
+    p = jnp.where(group.known > 0, group.mean, jnp.nan)[..., 0]
     batch = moments(
         p if axis_name is None else jax.lax.all_gather(p, axis_name, axis=1, tiled=True)
     )

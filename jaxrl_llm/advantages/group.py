@@ -30,7 +30,7 @@ def remax(rewards: ArrayLike, greedy_rewards: ArrayLike) -> Array:
 def rloo(rewards: ArrayLike) -> Array:
     """`A = R -` the mean reward of the group's other responses (2402.14740)."""
     group = group_moments(total(rewards))
-    return group.centred * divide(group.count, group.count - 1)
+    return group.centred * divide(group.known, group.known - 1)
 
 
 def dr_grpo(rewards: ArrayLike) -> Array:

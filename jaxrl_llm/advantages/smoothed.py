@@ -90,7 +90,7 @@ def sas(
         pooled = divide(jnp.nan_to_num(rewards - now.mean), jnp.sqrt(now.variance))
         mostly_new, mostly_pooled = ((i - 1) * new + pooled) / i, (new + (i - 1) * pooled) / i
         blend = jnp.where(jnp.abs(mostly_new) < jnp.abs(mostly_pooled), mostly_new, mostly_pooled)
-        now = jax.tree.map(lambda x, y: jnp.where(group.count[0] > 0, x, y), now, past)
+        now = jax.tree.map(lambda x, y: jnp.where(group.known[0] > 0, x, y), now, past)
         return jax.tree.map(lambda rows, row: rows.at[index].set(row), state, now), blend
 
     def update(rewards: ArrayLike, state: History, ids: ArrayLike) -> tuple[Array, History]:

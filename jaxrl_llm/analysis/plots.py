@@ -48,7 +48,7 @@ def _panels(
 def curves(values: xr.DataArray) -> Figure:
     """A line for each value of the first axis, and a panel for each combination of the others."""
     block = math.ceil(values.sizes["step"] / _POINTS)
-    data = over_seeds(values.coarsen(step=block, boundary="pad").mean())  # type: ignore[attr-defined]
+    data = over_seeds(values.coarsen(step=block, boundary="pad").mean())
     first, *others = [name for name in data["mean"].dims if name != "step"] or [None]
     figure, panels = _panels(data, others, (4.5, 3.4))
     for axes, part in panels:

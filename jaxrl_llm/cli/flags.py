@@ -81,7 +81,7 @@ class Train(Common):
     seed: int = 0
     """Fixes the order of the prompts and every random draw."""
     checkpoint_every: int | None = None
-    """Steps between checkpoints: by default 20 with a language model. The last step is always saved."""
+    """Steps between checkpoints: by default 20 with a language model. The last is saved too."""
     out: Path | None = None
     """The run folder: by default a new one under runs/. The same folder resumes its run."""
 

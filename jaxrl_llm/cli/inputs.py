@@ -59,7 +59,7 @@ def policy(flags: Common, task: Any, progress: Progress) -> Any:
     given = {
         name: getattr(flags, name) for name in _MODEL_FLAGS if getattr(flags, name) is not None
     }
-    defaults = {} if flags.data else {"max_new_tokens": _SUMS_TOKENS}
+    defaults: dict[str, Any] = {} if flags.data else {"max_new_tokens": _SUMS_TOKENS}
     return policies.language_model(flags.model, **defaults | given)
 
 

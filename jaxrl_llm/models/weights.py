@@ -70,7 +70,7 @@ def _open(folder: Path) -> dict[str, Any]:
     """Map each tensor's name to the open file that holds it."""
     index = folder / "model.safetensors.index.json"
     sharded = read_json(index)["weight_map"].values() if index.exists() else []
-    files = {}
+    files: dict[str, Any] = {}
     for path in (folder / name for name in sorted(set(sharded)) or ["model.safetensors"]):
         require(
             path.is_file(),

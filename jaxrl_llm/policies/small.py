@@ -38,7 +38,7 @@ def _pick(key: Array, logits: Array, shape: tuple[int, ...], greedy: Array) -> A
 
 
 class Choices(Policy, kw_only=True):
-    """Independent tokens, whose logits are a fixed prior plus a network of the prompt's features."""
+    """Independent tokens, with logits from a fixed prior plus a network of prompt features."""
 
     features: Array  # [N, F]
     prior: Array  # [N, T, vocabulary]

@@ -19,7 +19,7 @@ _TARGETS = {"right": (0.14, 0.0), "left": (-0.14, 0.0), "up": (0.0, 0.14), "down
 _UPPER, _FORE, _RADIUS = 0.1, 0.11, 0.01  # shoulder to elbow, elbow to tip, thickness
 _GEAR, _TICK, _TICKS, _ELBOW_LIMIT = 200.0, 0.01, 2, 3.0  # damping and rotor inertia are 1
 
-# Both links are capsules as long as the upper arm, the tip is a ball, and all are as dense as water.
+# Both links are capsules as long as the upper arm, the tip is a ball, all as dense as water.
 _ROD, _BALL = 1000 * math.pi * _RADIUS**2 * _UPPER, 1000 * 4 / 3 * math.pi * _RADIUS**3
 _LINK_INERTIA = _ROD * (_RADIUS**2 / 4 + _UPPER**2 / 3) + _BALL * (
     0.4 * _RADIUS**2 + 3 * _RADIUS * _UPPER / 8 + _UPPER**2 / 2

@@ -64,7 +64,13 @@ class RunningSum(DeviceTask, kw_only=True):
         It then writes a trace about `traced_share` of the time, which rewards can raise.
         """
         terms = self.digits.shape[1]
-        sizes = {"width": 32, "mlp_width": 64, "layers": 2, "heads": 2, "kv_heads": 2}
+        sizes: dict[str, Any] = {
+            "width": 32,
+            "mlp_width": 64,
+            "layers": 2,
+            "heads": 2,
+            "kv_heads": 2,
+        }
         config = Config(
             vocab_size=ZERO + self.base, head_dim=16, context=2 * terms + 4, qk_norm=True, **sizes
         )

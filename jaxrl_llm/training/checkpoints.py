@@ -40,7 +40,7 @@ class Checkpoints:
             )
         except Exception as error:
             raise InputError(
-                f"The checkpoint {self._manager.directory / str(self.latest)} is damaged or belongs "
-                f"to another model or method ({str(error).splitlines()[0]:.200}). "
+                f"The checkpoint {self._manager.directory / str(self.latest)} is damaged or "
+                f"belongs to another model or method ({str(error).splitlines()[0]:.200}). "
                 "Move it away to resume from the one before."
             ) from error

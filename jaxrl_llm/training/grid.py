@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_llm import methods
+from jaxrl_llm import _by_name, methods
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import COUNTS, Method, Recipe, configure, settings_of
 from jaxrl_llm.training.checks import rehearse
@@ -21,7 +21,7 @@ Recipes = Recipe | str | Sequence[Recipe | str] | Mapping[str, Recipe]
 
 
 class Lane(NamedTuple):
-    index: tuple[int, ...]  # along every axis, the seed last
+    place: tuple[int, ...]  # along every axis, the seed last
     numbers: dict[str, float]
     seed: int
 
@@ -46,7 +46,9 @@ def _named(recipes: Recipes) -> dict[str, Recipe]:
         return dict(recipes)
     listed = list(recipes) if isinstance(recipes, list | tuple) else [recipes]
     found: list[Any] = [methods.named(x) if isinstance(x, str) else x for x in listed]
-    names = [x.name if isinstance(x, Method) else x.__name__.replace("_", "-") for x in found]
+    names = [
+        x.name if isinstance(x, Method) else _by_name.name_of(x).replace("_", "-") for x in found
+    ]
     require(
         len(set(names)) == len(names),
         f"The methods' names ({', '.join(names)}) must differ. Pass a dict from name to method.",
@@ -108,11 +110,11 @@ class Grid:
         if not isinstance(seeds, Iterable):
             require_counts(seeds=seeds)
             seeds = range(min(seeds, MAX_LANES + 1))
-        axes = {"method": list(named)} if len(named) > 1 else {}
+        axes: dict[str, list[Any]] = {"method": list(named)} if len(named) > 1 else {}
         axes |= {name: _values(name, x) for name, x in {**(grid or {}), "seed": seeds}.items()}
         require(
             math.prod(map(len, axes.values())) <= MAX_LANES,
-            f"This sweep has more than the limit of {MAX_LANES:,} lanes. Use fewer values or seeds.",
+            f"This sweep is over the limit of {MAX_LANES:,} lanes. Use fewer values or seeds.",
         )
         for seed in axes["seed"]:
             require_seed(seed)

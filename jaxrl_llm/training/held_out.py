@@ -42,7 +42,8 @@ def _greedy(
 def evaluate(compiler: Compiler, policy: Policy, state: State, data: Encoded) -> dict[str, Any]:
     """The mean reward, which is also called accuracy if every reward is 0 or 1."""
     settings, lanes = compiler.settings, state.step.shape
-    batch, totals, shown = settings.prompts * settings.group, [], []
+    batch, totals = settings.prompts * settings.group, []
+    shown: list[dict[str, Any]] = []
     for start in range(0, data.size, batch):
         ids = np.minimum(start + np.arange(batch), data.size - 1)
         prompts = data.prompts(np.broadcast_to(ids, (*lanes, batch)), at_least=data.longest)

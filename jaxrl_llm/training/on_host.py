@@ -59,7 +59,7 @@ class HostDriver(Driver):
         function = partial(collect.sample, settings=settings)
         attempts = np.full(state.step.shape, attempt, np.int32)
         rollout: Rollout = self.compiler(name, function, self.policy, state, prompts, attempts)
-        return jax.device_get(rollout)  # type: ignore[no-any-return]
+        return jax.device_get(rollout)
 
     def _pool(self, graded: Rollout, earlier: Pool | None) -> Pool:
         """Pool without the prompts' tokens, whose padding differs from round to round."""
@@ -68,7 +68,7 @@ class HostDriver(Driver):
         pool: Pool = self.compiler(
             "_pool", lambda method, _, *args: function(method, *args), None, bare, earlier
         )
-        return jax.device_get(pool)  # type: ignore[no-any-return]
+        return jax.device_get(pool)
 
     def _update(self, state: State, pool: Pool) -> tuple[State, step.Metrics]:
         """Update on a rollout cut down to a bucket that holds its longest response."""

@@ -140,4 +140,4 @@ def train(
         finally:
             record.write_report(config)
     trained, memory = policy.replace(params=state.params), jax.device_get(state.memory)
-    return Run(trained, record.columns(), record.held_out, memory, files and files.path)
+    return Run(trained, record.columns(), record.held_out, memory, files.path if files else None)

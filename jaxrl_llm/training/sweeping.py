@@ -44,7 +44,7 @@ class _Results:
 
     def add(self, lanes: list[Lane], metrics: Mapping[str, np.ndarray]) -> None:
         """Store metrics `[lanes, ...]`. One that a method does not log stays NaN in its lanes."""
-        places = tuple(np.transpose([lane.index for lane in lanes]))
+        places = tuple(np.transpose([lane.place for lane in lanes]))
         for name, values in metrics.items():
             if name not in self.metrics:
                 self.metrics[name] = np.full(self.shape + values.shape[1:], np.nan, np.float32)
@@ -179,7 +179,7 @@ def sweep(
                 metrics, params = _train(driver, lanes, steps)
                 results.add(lanes, metrics)
                 for i, lane in enumerate(lanes if keep_policies else []):
-                    results.params[lane.index] = jax.tree.map(lambda x, i=i: x[i], params)
+                    results.params[lane.place] = jax.tree.map(lambda x, i=i: x[i], params)
         policies = {index: policy.replace(params=x) for index, x in results.params.items()}
         runs = Runs._build(folder.plain(layout.axes), results.metrics, policies)
         if diverged := int(runs.diverged.sum()):

@@ -1,0 +1,46 @@
+"""Fixed, dynamic or DPPO bounds: which is best when they clip equally often?"""
+
+from collections.abc import Callable
+from functools import partial
+
+from jax import Array
+from study import HELD_OUT, Study, final, interval, run, shown
+
+from jaxrl_llm import Method, advantages, clipping, losses, tasks
+
+# At width 1, each has its paper's default.
+BOUNDS = {
+    "fixed": lambda logp, width: clipping.fixed(logp, 0.2 * width, 0.2 * width),
+    "dynamic": lambda logp, width: clipping.dynamic(logp, 0.16 * width, 0.2 * width),
+    "dppo": lambda logp, width: clipping.dppo(logp, 0.15 * width),
+}
+
+
+def method(bounds: Callable[..., tuple[Array, Array]], width: float = 1.0) -> Method:
+    loss = losses.clipped(partial(bounds, width=width), dual_clip=10.0)
+    return Method(advantages.grpo, loss, minibatches=4, epochs=2)
+
+
+def main(study: Study) -> None:
+    panels = dict(zip((HELD_OUT, "entropy"), study.panels(2), strict=True))
+    task = tasks.questions(256, a=0.5, b=5, choices=16, held_out=256)
+    recipes = {name: partial(method, bounds) for name, bounds in BOUNDS.items()}
+    grid = {"width": study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])}
+    results = study.tuned(recipes, task.policy(), task, steps=100, prompts=16, grid=grid)
+    for name, data in results.items():
+        clipped = data["clip_fraction"].mean(["step", "seed"])
+        scores = {metric: final(data[metric]).transpose("seed", ...) for metric in panels}
+        for metric, axes in panels.items():
+            axes.errorbar(clipped, *interval(scores[metric]), fmt="o-", label=name)
+            axes.set(xscale="log", xlabel="clip fraction", ylabel=metric.removeprefix("monitor/"))
+        for i, width in enumerate(grid["width"]):
+            accuracy, entropy = (shown(x[:, i]) for x in scores.values())
+            print(
+                f"{name} width {width} lr {data['lr'][i]:g}: clip fraction {clipped[i]:.4f}, "
+                f"accuracy {accuracy}, entropy {entropy}"
+            )
+    axes.legend(fontsize="small")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,25 @@
+"""SAS assumes that a prompt's rewards do not drift. What happens while the policy improves?"""
+
+from study import Study, compare, curves, run, shown
+
+from jaxrl_llm import methods, tasks
+
+
+def main(study: Study) -> None:
+    drift, bias, gaps = study.panels(3)
+    task = tasks.questions(64, length=3, held_out=256)
+    policy, options = task.policy(), {"steps": 100, "prompts": 16}
+    variants = {"no history": methods.dcpo(smoothing=False), "full history": methods.dcpo()}
+    results = study.tuned(variants, policy, task, **options)
+    windows = study.tuned({"": methods.dcpo}, policy, task, grid={"window": [2, 4, 8]}, **options)
+    results |= {f"window {size}": windows[""].sel(window=size) for size in (2, 4, 8)}
+    curves(drift, results, "sas/drift")
+    curves(bias, results, "advantage_mean")
+    compare(results, axes=gaps)
+    for name, data in list(results.items())[1:]:
+        means = (shown(data[metric].mean("step")) for metric in ("sas/drift", "advantage_mean"))
+        print("{}: drift {}, mean advantage {}".format(name, *means))
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,135 @@
+"""What the findings' scripts share: flags, learning-rate tuning, tables and plots."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import tyro
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import stats
+
+from jaxrl_llm import sweep
+
+T = TypeVar("T")
+Results = dict[str, xr.Dataset]
+RATES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+HELD_OUT = "monitor/held_out"
+
+
+def interval(values: Any) -> tuple[Any, Any]:
+    """The mean over the first axis, and half the width of its 95% interval."""
+    values = np.asarray(values, float)
+    return values.mean(0), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+def shown(values: Any) -> str:
+    return "{:.3f} ± {:.3f}".format(*interval(values))
+
+
+def final(values: xr.DataArray) -> xr.DataArray:
+    """The mean over the last tenth of the steps."""
+    return values.isel(step=slice(-max(1, values.sizes["step"] // 10), None)).mean("step")
+
+
+def band(axes: Axes, x: Any, values: Any, label: str | None = None, **style: Any) -> Any:
+    """Plot the mean of `values` `[seeds, len(x)]` with its interval, and return its colour."""
+    mean, half = interval(values)
+    colour = axes.plot(x, mean, label=label, **style)[0].get_color()
+    axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.2, lw=0)
+    return colour
+
+
+def curves(axes: Axes, results: Results, metric: str) -> None:
+    for name, data in results.items():
+        if metric in data:
+            values = data[metric].coarsen(step=max(1, data.sizes["step"] // 50), boundary="trim")
+            smooth = values.mean()
+            band(axes, smooth["step"], smooth, name, color=f"C{list(results).index(name)}")
+    axes.set(xlabel="step", ylabel=metric.removeprefix("monitor/").replace("_", " "))
+    axes.legend(fontsize="small")
+
+
+def compare(results: Results, metric: str = HELD_OUT, axes: Axes | None = None) -> None:
+    """Print each method's final score, and its difference from the first's on the same seeds."""
+    scores = {name: final(data[metric]) for name, data in results.items()}
+    first = next(iter(scores))
+    for row, (name, score) in enumerate(scores.items()):
+        gap = score - scores[first]
+        rate = float(results[name]["lr"])
+        print(f"{name:24} lr {rate:<7g} {metric} {shown(score)}   minus {first}: {shown(gap)}")
+        if axes:
+            mean, half = interval(gap)
+            axes.errorbar(mean, -row, xerr=half, fmt="o", color=f"C{row}")
+    if axes:
+        axes.axvline(0, color="grey", lw=1)
+        axes.set_yticks(-np.arange(len(scores)), list(scores))
+        axes.set_xlabel(f"final score minus that of {first}")
+
+
+@dataclasses.dataclass
+class Study:
+    quick: bool = False
+    """Run a few steps and seeds, only to show that the script works."""
+    out: Path = Path("docs/plots")
+    """The folder for the plot."""
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    @property
+    def seeds(self) -> int:
+        return self.size(24, 3)
+
+    def panels(self, count: int) -> Any:
+        self.figure = Figure(figsize=(4.2 * count + 0.6, 3.3), layout="constrained")
+        return self.figure.subplots(1, count)
+
+    def tuned(
+        self,
+        methods: Mapping[str, Any],
+        policy: Any,
+        task: Any,
+        *,
+        steps: int,
+        metric: str = HELD_OUT,
+        rates: Sequence[float] = RATES,
+        grid: Mapping[str, Sequence[Any]] | None = None,
+        **options: Any,
+    ) -> Results:
+        """Each method's metrics at its best learning rate, which is chosen on other seeds.
+
+        With a `grid`, every point of it gets its own rate.
+        """
+        results, tuning = {}, self.size(6, 1)
+        for name, method in methods.items():
+            runs = sweep(
+                method,
+                policy,
+                task,
+                steps=self.size(steps, 11),
+                grid={**(grid or {}), "lr": self.size(rates, rates[1:3])},
+                seeds=self.seeds + tuning,
+                keep_policies=False,
+                progress=False,
+                **options,
+            ).metrics
+            best = final(runs[metric]).isel(seed=slice(-tuning, None)).mean("seed").argmax("lr")
+            results[name] = runs.isel(seed=slice(self.seeds), lr=best)
+            if not self.quick and np.isin(np.asarray(best), [0, len(rates) - 1]).any():
+                print(f"Warning: the best rate for {name} is at an end of {rates}.")
+            if results[name]["diverged"].any():
+                print(f"Warning: some runs of {name} diverged.")
+        return results
+
+
+def run(main: Callable[[Study], None]) -> None:
+    """Run a script's `main`, and save its figure under the script's name."""
+    study = tyro.cli(Study, description=main.__globals__["__doc__"])
+    main(study)
+    study.out.mkdir(parents=True, exist_ok=True)
+    study.figure.savefig(study.out / f"{Path(inspect.getfile(main)).stem}.png", dpi=80)

@@ -1,0 +1,59 @@
+"""The experiments in their quick mode, the notebooks, and the code in the docs."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FINDINGS = re.findall(r"python experiments/(\w+)\.py", (ROOT / "docs/findings.md").read_text())
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in path.read_text()
+]
+
+
+def run_script(name, monkeypatch, *flags):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    monkeypatch.setattr(sys, "argv", [name, "--quick", *flags])
+    runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
+
+
+def test_every_study_has_its_finding_and_its_plot():
+    scripts = {x.stem for x in ROOT.glob("experiments/*.py") if "from study" in x.read_text()}
+    assert set(FINDINGS) == scripts == {x.stem for x in ROOT.glob("docs/plots/*.png")}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_study_prints_finite_figures_and_draws_its_plot(name, monkeypatch, tmp_path, capsys):
+    run_script(name, monkeypatch, "--out", str(tmp_path))
+    printed = capsys.readouterr().out
+    assert re.search(r"\d\.\d", printed)
+    assert not re.search(r"\b(nan|inf|Warning)\b", printed)
+    assert (tmp_path / f"{name}.png").stat().st_size > 5000
+
+
+def test_the_sweep_benchmark_compares_equal_work(monkeypatch, capsys):
+    run_script("sweep_time", monkeypatch)
+    assert "4 of 4 lanes have their run's reward" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.name)
+def test_a_notebook_runs_and_shows_plots(path):
+    notebook = nbclient.execute(nbformat.read(path, 4), timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+
+
+@pytest.mark.parametrize("path", sorted(PAGES), ids=lambda x: x.name)
+def test_the_code_in_a_page_runs(path, model_folder, tmp_path, monkeypatch):
+    """A page's blocks share their names. A tiny model stands in for the real one."""
+    monkeypatch.chdir(tmp_path)
+    Path("problems.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "2"}\n')
+    code = "\n".join(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL))
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder)), {})
