@@ -38,7 +38,7 @@ def main(study: Study) -> None:
         offsets = np.arange(-24, 7, study.size(1, 6)) * 0.025
         alphas, betas = rule[:, None] + offsets
         at_rule = (int(np.flatnonzero(offsets == 0)[0]),) * 2
-        found = statistics(a, b, {"alpha": alphas, "beta": betas}, study.size(400, 20))
+        found = statistics(a, b, {"alpha": alphas, "beta": betas}, study.size(1200, 20))
         for marker, (name, exact) in zip("o^", found.items(), strict=True):
             i, j = np.unravel_index(exact.variance.argmin(), exact.variance.shape)
             print(

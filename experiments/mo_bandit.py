@@ -15,7 +15,7 @@ RIVALS = {
 def main(study: Study) -> None:
     learning, gaps = study.panels(2)
     task, metric = tasks.bandit(), "monitor/expected_reward"
-    options = {"steps": 5000, "prompts": 1, "rates": (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)}
+    options = {"steps": 5000, "prompts": 1, "rates": (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1)}
     results = study.tuned(RIVALS, task.policy(), task, metric=metric, **options)
     curves(learning, results, metric)
     compare(results, metric, gaps)

@@ -17,7 +17,8 @@ from jaxrl_llm import sweep
 
 T = TypeVar("T")
 Results = dict[str, xr.Dataset]
-RATES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+# Steps of 1.5: on a coarser grid, the distance from the best rate outweighs the methods' gaps.
+RATES = (0.013, 0.02, 0.03, 0.045, 0.07, 0.1, 0.15, 0.22, 0.33, 0.5)
 HELD_OUT = "monitor/held_out"
 
 

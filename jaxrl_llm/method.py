@@ -41,8 +41,8 @@ class Method:
         optimizer: Replaces AdamW: a function of the learning rate, such as `optax.sgd`.
         minibatches: Updates in one pass over a rollout, at most one per prompt.
         epochs: Passes over each rollout.
-        sampling_rounds: Above 1, tied groups are dropped and new prompts are sampled to replace
-            them, in at most this many rounds (DAPO's dynamic sampling).
+        sampling_rounds: Above 1, groups tied on the first reward are replaced by sampling new
+            prompts, in at most this many rounds (DAPO's dynamic sampling).
         mask_truncated: Leave responses that ran into the length limit out of the loss.
         reward_range: If set, a reward outside `(low, high)` stops the run.
         diagnostics: Extra metrics, such as those in `diagnostics`.
@@ -77,7 +77,8 @@ class Method:
         )
         require(
             self.optimizer is None or callable(self.optimizer),
-            "optimizer must be a function of the learning rate: optax.sgd, not optax.sgd(0.1).",
+            "optimizer is set in Python, to a function of the learning rate: "
+            "Method(..., optimizer=optax.sgd), and not optax.sgd(0.1).",
         )
         for name in COUNTS:
             count = getattr(self, name)
@@ -148,9 +149,20 @@ def settings_of(recipe: Recipe) -> list[str]:
 def _check_kind(name: str, value: Any, default: Any) -> None:
     if isinstance(default, bool):
         require(isinstance(value, bool), f"{name} must be true or false, not {value!r}.")
-    elif isinstance(default, int | float):
+    elif isinstance(default, int | float) or name in _POSITIVE:
         wrong = isinstance(value, str | list | tuple)
-        require(not wrong, f"{name} must be a number, not {value!r}.")
+        missing = value is None and name in (*_NOT_NEGATIVE, *_BELOW_ONE)
+        require(not (wrong or missing), f"{name} must be a number, not {value!r}.")
+
+
+def _with(method: Method, values: Mapping[str, Any], **labels: Any) -> Method:
+    changed = dataclasses.replace(method, **values, **labels)
+    idle = [name for name in ("weight_decay", *_BELOW_ONE) if name in values]
+    require(
+        changed.optimizer is None or not idle,
+        f"{', '.join(idle)} belongs to AdamW, which optimizer replaces. Set it on your optimizer.",
+    )
+    return changed
 
 
 def configure(recipe: Recipe, **values: Any) -> Method:
@@ -165,7 +177,7 @@ def configure(recipe: Recipe, **values: Any) -> Method:
     for key, value in values.items():
         _check_kind(key, value, defaults.get(key, getattr(Method, key, None)))
     if isinstance(recipe, Method):
-        return dataclasses.replace(recipe, **values)
+        return _with(recipe, values)
     own = {name: values.pop(name) for name in _own_settings(recipe) if name in values}
     method = _by_name.call(recipe, own)
     name = _by_name.name_of(recipe)
@@ -173,6 +185,4 @@ def configure(recipe: Recipe, **values: Any) -> Method:
         isinstance(method, Method), f"{name} must return a Method, not {type(method).__name__}."
     )
     recorded = {**method.hyperparameters, **defaults, **own}
-    return dataclasses.replace(
-        method, name=name.replace("_", "-"), hyperparameters=recorded, **values
-    )
+    return _with(method, values, name=name.replace("_", "-"), hyperparameters=recorded)

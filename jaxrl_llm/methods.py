@@ -6,6 +6,7 @@ on the first.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -44,6 +45,9 @@ def _paper(recipe: Callable[..., Method]) -> Callable[..., Method]:
     def build(**values: Any) -> Method:
         return configure(recipe, **values)
 
+    own = inspect.signature(recipe)
+    rest = inspect.Parameter("settings", inspect.Parameter.VAR_KEYWORD)
+    vars(build)["__signature__"] = own.replace(parameters=[*own.parameters.values(), rest])
     return build
 
 

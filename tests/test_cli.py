@@ -20,6 +20,8 @@ def centred(strength=1.0):
 def buggy():
     return Method(lambda r: r.centre(), losses.policy_gradient())
 
+fast = Method(advantages.rloo, losses.policy_gradient(), lr=0.5)
+
 def letters(prompts, completions, **columns):
     return [sum(map(str.isalpha, text)) / 8 for text in completions]
 
@@ -151,6 +153,8 @@ def test_a_sweep_writes_a_row_for_each_lane_and_plots(tmp_path, capsys):
         ("grpo --grid lr=0.1,0.2 --seeds 1000000000", "limit of 1,000,000 lanes"),
         ("grpo --grid lr=0.1 --seeds 100000 --steps 1000000", "more than this host"),
         ("grpo --grid lr=0.1 --memory-gb 0.00001", "One lane needs about"),
+        ("grpo --grid lr=0.1 --set group=2", "by --group"),
+        ("grpo rloo --set beta=1", "No method here has the setting beta"),
         ("grpo --grid lr=0.1 --lora-rank 4", "--lora-rank does not apply"),
     ],
 )
@@ -160,6 +164,12 @@ def test_a_bad_sweep_is_refused_before_anything_compiles(words, message, capsys,
     assert message in said
     assert "Compiling" not in said
     assert not (tmp_path / "out").exists()
+
+
+def test_each_method_without_a_rate_of_its_own_gets_the_tasks(command):
+    words = "sweep rloo my.py:fast my.py:centred --task questions --steps 1 --out grid"
+    assert main(words.split()) == 0
+    assert pd.read_csv("grid/results.csv")["lr"].tolist() == pytest.approx([0.03, 0.5, 0.03])
 
 
 def test_help_names_every_method():

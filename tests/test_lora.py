@@ -8,7 +8,9 @@ from jaxrl_llm import methods, policies, sweep, tasks, train
 
 
 def low_ids(completion_ids):
-    return [np.mean(np.array(ids) < 128) for ids in completion_ids]
+    """Relative to the batch's best, so that lanes graded together would affect each other."""
+    shares = np.array([np.mean(np.array(ids) < 128) + ids[0] / 1000 for ids in completion_ids])
+    return shares / shares.max()
 
 
 def randomised(policy):

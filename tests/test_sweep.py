@@ -1,13 +1,16 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import tiny
 from scipy import stats
 from tiny import ONE, FirstToken, assert_close, untimed
 
-from jaxrl_llm import InputError, Method, Runs, advantages, losses, methods, sweep, train
+from jaxrl_llm import InputError, Method, Runs, advantages, losses, methods, sweep, tasks, train
 from jaxrl_llm.method import settings_of
 from jaxrl_llm.training import memory
 from jaxrl_llm.training.checks import rehearse
@@ -137,6 +140,42 @@ def test_plots_show_the_means_and_intervals(runs):
     assert f"±{summary['high'][0] - summary['mean'][0]:.2g}" in axes.texts[0].get_text()
     one = runs.sel(lr=0.3, eps_high=0.1, seed=0)
     assert len(one.plot_curves().axes[0].lines) == len(one.plot_grid().axes[0].texts) == 1
+
+
+def test_reward_weights_are_lanes_and_a_setting_goes_to_the_methods_that_have_it(capsys):
+    task, grid = tasks.bandit(5), {"weights": [[0, 0, 1], [0, 0, -1]]}
+    rivals = [partial(methods.mo_grpo, lr=0.03), partial(methods.gdpo, lr=0.02)]
+    runs = sweep(rivals, task.policy(), task, steps=23, grid=grid, divide_by_sqrt_k=False)
+    assert capsys.readouterr().err.count("Compiling") == 2
+    assert_close(runs.final("lr").values[:, 0, 0], np.array([0.03, 0.02]))
+    wanted, shunned = (
+        runs.sel(weights=x).final("monitor/expected_reward") for x in grid["weights"]
+    )
+    assert np.all(wanted.values > shunned.values + 1)
+
+
+def test_values_that_are_not_numbers_can_be_told_apart_and_selected():
+    rates = [optax.constant_schedule(0.1), optax.constant_schedule(0.2)]
+    runs = run(methods.rloo, grid={"lr": rates, "max_grad_norm": [None]}, steps=1)
+    chosen = runs.sel(max_grad_norm=None, lr=runs.axes["lr"][1])
+    assert_close(chosen.final("logged/lr").values, 0.2)
+
+
+def test_a_method_that_branches_on_a_swept_number_is_explained():
+    def branching(bonus=0.0):
+        return Method(advantages.grpo if bonus > 0 else advantages.rloo, losses.clipped())
+
+    with pytest.raises(InputError, match="when bonus is a JAX tracer"):
+        run(branching, grid={"bonus": [0, 1]})
+
+
+def test_finished_lanes_are_saved_when_a_later_one_stops_the_sweep(tmp_path):
+    task = FirstToken(size=8, scale=2.0)
+    with pytest.raises(InputError, match="outside the range"):
+        sweep(["rloo", "bnpo"], tiny.table(), task, steps=1, out=tmp_path)
+    table = Runs.load(tmp_path).table()
+    assert table["reward"].notna().tolist() == [True, False]
+    assert not table["diverged"].any()
 
 
 def test_wrong_names_in_results_are_explained(runs):

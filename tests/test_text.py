@@ -124,6 +124,8 @@ def test_p49_buckets_are_few_and_capped():
         ("The total is $2,125.", "2125", 1),
         (r"\boxed{27}", 27.0, 1),
         (r"\boxed{0}", 0, 1),
+        (r"\boxed{0.00001}", 0.00001, 1),
+        (r"\boxed{2, 3}", [2, "3"], 1),
         (r"\boxed{0.5}", r"\frac{1}{2}", 1),
         (r"\boxed{1 - \sqrt{2}}", r"1 - \sqrt{2}", 1),
         (r"\boxed{1}", r"1 - \sqrt{2}", 0),

@@ -1,12 +1,14 @@
 """Whole runs on a device task."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import tiny
 from tiny import ONE, FirstToken, assert_close, untimed
@@ -27,9 +29,9 @@ PAPERS = {
 }
 
 
-def run(method, task=None, **options):
+def run(method, task=None, policy=None, **options):
     defaults = {"steps": 6, "lr": 0.1, "mesh": ONE, "progress": False}
-    return train(method, tiny.table(), task or FirstToken(size=8), **defaults | options)
+    return train(method, policy or tiny.table(), task or FirstToken(size=8), **defaults | options)
 
 
 @pytest.mark.parametrize("name", methods.__all__)
@@ -111,6 +113,11 @@ def test_a_longer_run_in_the_same_folder_equals_an_unbroken_one(tmp_path):
     assert_close(run(methods.dcpo, out=tmp_path).policy.params, whole.policy.params, 0)
 
 
+def test_a_long_run_logs_the_same_however_it_is_cut_up():
+    whole, parts = (run(methods.dcpo, steps=70, checkpoint_every=n) for n in (70, 9))
+    assert_close(untimed(whole.metrics), untimed(parts.metrics), 0)
+
+
 def test_a_folder_refuses_anything_but_its_own_run(tmp_path):
     run(methods.dcpo, steps=2, out=tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.glob("*.json*")}
@@ -120,6 +127,7 @@ def test_a_folder_refuses_anything_but_its_own_run(tmp_path):
         ({"seed": 1}, "seed was 0"),
         ({"task": FirstToken(size=8, scale=0.5)}, "data was"),
         ({"steps": 1}, "already holds 2 steps"),
+        ({"policy": tiny.table().replace(params=jnp.ones((8, 3)))}, "starting_policy was"),
     ]:
         with pytest.raises(InputError, match=message):
             run(methods.dcpo, out=tmp_path, **change)
@@ -137,6 +145,22 @@ def test_a_folder_refuses_anything_but_its_own_run(tmp_path):
         run(methods.dcpo, out=tmp_path)
 
 
+def test_a_folder_notices_another_method_under_the_same_name(tmp_path):
+    def mine(advantage=advantages.grpo, kl_coef=0.1):
+        return Method(advantage, losses.clipped() + kl_coef * losses.kl())
+
+    options = {"out": tmp_path, "steps": 1, "lr": optax.constant_schedule(0.1)}
+    run(mine(), **options)
+    slower = {"lr": optax.constant_schedule(0.01)}
+    for method, change in [(mine(advantages.rloo), {}), (mine(kl_coef=0.2), {}), (mine(), slower)]:
+        with pytest.raises(InputError, match="advantage, loss, optimiser or schedule has changed"):
+            run(method, **options | change)
+    logged = (tmp_path / "metrics.jsonl").read_text()
+    shutil.rmtree(tmp_path / "checkpoints")
+    run(mine(), **options)
+    assert [x.read_text() for x in tmp_path.glob("earlier-logs-*/metrics.jsonl")] == [logged]
+
+
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
@@ -144,6 +168,10 @@ def test_a_folder_refuses_anything_but_its_own_run(tmp_path):
         (methods.grpo, {"epsilon": 0.1}, "no setting epsilon. It has: ddof, eps_low"),
         (methods.grpo, {"lr": -1.0}, "lr must be 0 or more"),
         (methods.grpo, {"eps_high": "big"}, "eps_high must be a number"),
+        ("grpo", {"decay_steps": "1k"}, "decay_steps must be a number"),
+        ("grpo", {"warmup_steps": None}, "warmup_steps must be a number"),
+        ("grpo", {"optimizer": optax.sgd, "b1": 0.5}, "b1 belongs to AdamW"),
+        (Method(advantages.grpo, losses.per_token(lambda logp: logp.mean())), {}, "each token"),
         (methods.grpo, {"steps": 0}, "steps must be"),
         (methods.grpo, {"mesh": {"data": 64}}, "asks for 64 devices"),
         (methods.mo_grpo, {"weights": [1, 2]}, "1 rewards but 2 weights"),

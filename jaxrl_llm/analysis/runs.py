@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 def _labels(values: list[Any]) -> list[Any]:
     """An axis's values if they are all numbers or all switches, and otherwise their text."""
     kinds = set(map(type, values))
-    return values if kinds <= {int, float} or kinds == {bool} else list(map(str, values))
+    if kinds <= {int, float} or kinds == {bool}:
+        return values
+    texts = list(map(str, values))
+    return [f"{x} {i}" if texts.count(x) > 1 else x for i, x in enumerate(texts, 1)]
 
 
 def _as_text(cell: Any) -> Any:
@@ -60,7 +63,7 @@ class Runs:
             tuple(values[i] for values, i in zip(labels.values(), index, strict=True)): policy
             for index, policy in policies.items()
         }
-        return cls(metrics.assign(diverged=metrics["diverged"].astype(bool)), tuple(axes), placed)
+        return cls(metrics.assign(diverged=metrics["diverged"] == 1), tuple(axes), placed)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Runs":
@@ -99,18 +102,21 @@ class Runs:
         require(name in self.metrics.data_vars, f"There is no metric {name}. There are: {known}.")
         return self.metrics[name]
 
-    def _check(self, place: Mapping[str, Any]) -> None:
-        for name, wanted in place.items():
-            require(
-                name in self.axes, f"There is no axis {name}. There are: {', '.join(self.axes)}."
-            )
-            for value in wanted if isinstance(wanted, list) else [wanted]:
-                require(value in self.axes[name], f"{name} has {self.axes[name]}, not {value!r}.")
+    def _label(self, name: str, value: Any) -> Any:
+        require(name in self.axes, f"There is no axis {name}. There are: {', '.join(self.axes)}.")
+        labels = self.axes[name]
+        if str(value) in labels:
+            return str(value)
+        if isinstance(value, list | tuple):
+            return [self._label(name, each) for each in value]
+        require(value in labels, f"{name} has {labels}, not {value!r}.")
+        return value
 
     def sel(self, **place: Any) -> "Runs":
         """Part of the sweep: `runs.sel(lr=0.01, method=["grpo", "bnpo"])`."""
-        self._check(place)
-        kept = {k: [x] if k == "seed" and not isinstance(x, list) else x for k, x in place.items()}
+        kept = {name: self._label(name, value) for name, value in place.items()}
+        if "seed" in kept:
+            kept["seed"] = np.atleast_1d(kept["seed"])
         return dataclasses.replace(self, metrics=self.metrics.sel(kept))
 
     def final(self, metric: str = "reward", share: float = 0.1) -> "xr.DataArray":

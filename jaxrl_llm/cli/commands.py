@@ -30,13 +30,13 @@ def _train(flags: Train, progress: Progress) -> None:
     sizes = Settings.checked(flags.prompts, flags.group, flags.micro_batch, mesh)
     with values.blaming([flags.method]):
         method = configure(values.method(flags.method), **inputs.method_settings(flags))
-        method = configure(method, **inputs.task_rate(flags, [method]))
         rehearse(method, sizes, len(task.reward_names))
     policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder(method.name)
     progress.say(f"Training with {method.name} into {out}")
     names = ("prompts", "group", "seed", "micro_batch", "checkpoint_every")
     options = {name: getattr(flags, name) for name in names}
-    jaxrl_llm.train(method, policy, task, steps=steps, mesh=mesh, out=out, **options)
+    recipe = inputs.at_task_rate(flags, method, method)
+    jaxrl_llm.train(recipe, policy, task, steps=steps, mesh=mesh, out=out, **options)
     progress.say(f"Done. The report is {out / 'report.html'}")
 
 
@@ -53,8 +53,8 @@ def _sweep(flags: Sweep, progress: Progress) -> None:
         recipes = [values.method(name) for name in names]
         layout = Grid.checked(recipes, grid, flags.seeds, settings)
         programs = layout.programs(flags.micro_batch, len(task.reward_names))
-    if "lr" not in grid:
-        settings |= inputs.task_rate(flags, [program.example for program in programs])
+    examples = {id(program.recipe): program.example for program in programs}
+    recipes = [inputs.at_task_rate(flags, recipe, examples[id(recipe)]) for recipe in recipes]
     policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder("sweep")
     kept = ("seeds", "micro_batch", "max_lanes", "memory_gb")
     settings |= {name: getattr(flags, name) for name in kept}

@@ -1,13 +1,14 @@
 """Build the task, the policy and the method's settings that the common flags describe."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jaxrl_llm import policies, tasks
 from jaxrl_llm.cli import values
 from jaxrl_llm.cli.flags import Common
 from jaxrl_llm.errors import require
-from jaxrl_llm.method import Method
+from jaxrl_llm.method import Method, Recipe, configure
 from jaxrl_llm.training.progress import Progress
 
 _SUMS_TOKENS, _SUMS_LORA_LR = 16, 3e-4
@@ -70,6 +71,8 @@ def steps(flags: Common, task: Any) -> int:
 
 def method_settings(flags: Common) -> dict[str, Any]:
     settings = {k: values.literal(v) for k, v in values.assignments("--set", flags.set).items()}
+    for name in ("prompts", "group"):
+        require(name not in settings, f"Give {name} by --{name}, not by --set.")
     for name in ("lr", "minibatches", "epochs"):
         if getattr(flags, name) is not None:
             require(name not in settings, f"Give {name} by --{name} or by --set, not both.")
@@ -77,9 +80,12 @@ def method_settings(flags: Common) -> dict[str, Any]:
     return settings
 
 
-def task_rate(flags: Common, methods: list[Method]) -> dict[str, float]:
-    """A built-in task's learning rate, unless one of the methods has been given its own."""
+def at_task_rate(flags: Common, recipe: Recipe, example: Method) -> Recipe:
+    """`recipe` with a built-in task's learning rate, unless its `example` has one of its own."""
     name = _built_in(flags)
-    if name is None or any(method.lr is not Method.lr for method in methods):
-        return {}
-    return {"lr": _SUMS_LORA_LR if flags.lora_rank else _RATES[name]}
+    if name is None or example.lr is not Method.lr:
+        return recipe
+    rate = _SUMS_LORA_LR if flags.lora_rank else _RATES[name]
+    if isinstance(recipe, Method):
+        return configure(recipe, lr=rate)
+    return functools.wraps(recipe)(lambda **own: configure(recipe, **{"lr": rate} | own))

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_llm import _by_name
 from jaxrl_llm._stats import Number, divide, is_zero
+from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation, token_mean
 
 
@@ -107,6 +108,12 @@ class Loss:
         for term, weight in zip(self._active, weights, strict=True):
             result = _by_name.call(term.function, clean)
             values, metrics = result if isinstance(result, tuple) else (result, {})
+            require(
+                jnp.shape(values) in (mask.shape, (*mask.shape[:-1], 1)),
+                f"The loss term {_by_name.name_of(term.function)} returned shape "
+                f"{jnp.shape(values)}. Return a value for each token, {mask.shape}, and leave "
+                "the averaging to the aggregation.",
+            )
             loss += (weight * jnp.where(mask, values, 0)).sum()
             for name, metric in metrics.items():
                 metric, where = metric if isinstance(metric, tuple) else (metric, True)

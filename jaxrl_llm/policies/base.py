@@ -1,9 +1,11 @@
 """What the training step asks of a policy."""
 
+import hashlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -41,8 +43,9 @@ class Policy(struct.PyTreeNode, kw_only=True):
 
     def describe(self) -> dict[str, Any]:
         """The settings to record in a run folder. A run resumes only if they are unchanged."""
+        glimpses = (np.asarray(jnp.ravel(x)[:4096]).tobytes() for x in jax.tree.leaves(self))
         return {
             "policy": type(self).__name__,
-            "parameters": sum(jnp.size(x) for x in jax.tree.leaves(self.params)),
+            "starting_policy": hashlib.sha256(b"".join(glimpses)).hexdigest()[:16],
             "max_new_tokens": self.max_new_tokens,
         }

@@ -106,7 +106,8 @@ class LanguageModel(Policy, kw_only=True):
         names = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
         rank = None if self.base is None else lora.rank_of(self.params)
         adapters = {"lora_rank": rank, "lora_alpha": self.lora_alpha}
-        return {"model": self.name} | {name: getattr(self, name) for name in names} | adapters
+        own = {name: getattr(self, name) for name in names}
+        return {"model": self.name} | own | adapters | super().describe()
 
 
 def language_model(

@@ -32,7 +32,8 @@ def _perceptron(layers: Layers, x: Array) -> Array:
 
 def _pick(key: Array, logits: Array, shape: tuple[int, ...], greedy: Array) -> Array:
     """Tokens of `shape`, by inverting the distribution function: one random number for each."""
-    below = jax.nn.softmax(logits) @ jnp.triu(jnp.ones((logits.shape[-1],) * 2))[:, :-1]
+    running_sum = jnp.triu(jnp.ones((logits.shape[-1],) * 2))[:, :-1]
+    below = jnp.matmul(jax.nn.softmax(logits), running_sum, precision="highest")
     drawn = (jax.random.uniform(key, (*shape, 1)) >= below).sum(-1)
     return jnp.where(greedy, logits.argmax(-1), drawn)
 

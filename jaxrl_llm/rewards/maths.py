@@ -1,8 +1,17 @@
 """Grade maths answers with math-verify."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
+
+
+def _written(answer: Any) -> str:
+    if isinstance(answer, Mapping):
+        raise TypeError(f"an answer must be text, a number or a list of those, not {answer}")
+    if isinstance(answer, list | tuple):
+        return ", ".join(map(_written, answer))
+    return f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -17,7 +26,7 @@ def _gold(answer: str) -> Any:
 def _grade(completion: Any, answer: Any) -> float | None:
     from math_verify import parse, verify
 
-    if answer is None or not (gold := _gold(str(answer))):
+    if answer is None or not (gold := _gold(_written(answer))):
         return None
     text = completion if isinstance(completion, str) else completion[-1]["content"]
     return float(verify(gold, parse(text)))

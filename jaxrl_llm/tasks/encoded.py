@@ -83,6 +83,14 @@ class Encoded:
 def grade(
     functions: Sequence[RewardFunction], responses: dict[str, list[Any]], shape: tuple[int, ...]
 ) -> np.ndarray:
-    """Each function's scores for decoded responses, as `[*shape, len(functions)]`."""
-    scores = np.array([calling.call(function, responses) for function in functions], np.float32)
-    return scores.T.reshape(*shape, len(functions))
+    """Each function's scores for decoded responses, as `[*shape, len(functions)]`.
+
+    Each lane is graded by calls of its own, since a reward may compare a batch's completions.
+    """
+    size = shape[-2] * shape[-1]
+    lanes = [
+        {name: column[start : start + size] for name, column in responses.items()}
+        for start in range(0, len(responses["completions"]), size)
+    ]
+    scores = [np.concatenate([calling.call(f, lane) for lane in lanes]) for f in functions]
+    return np.array(scores, np.float32).T.reshape(*shape, len(functions))

@@ -64,6 +64,7 @@ class RunningSum(DeviceTask, kw_only=True):
         It then writes a trace about `traced_share` of the time, which rewards can raise.
         """
         terms = self.digits.shape[1]
+        limit = (terms + 3) * 6 // 5 + 1  # a whole trace ends before DAPO's overlong buffer
         sizes: dict[str, Any] = {
             "width": 32,
             "mlp_width": 64,
@@ -72,10 +73,14 @@ class RunningSum(DeviceTask, kw_only=True):
             "kv_heads": 2,
         }
         config = Config(
-            vocab_size=ZERO + self.base, head_dim=16, context=2 * terms + 4, qk_norm=True, **sizes
+            vocab_size=ZERO + self.base,
+            head_dim=16,
+            context=terms + 1 + limit,
+            qk_norm=True,
+            **sizes,
         )
         blank = LanguageModel(
-            params=None, config=config, stop_ids=(STOP,), max_new_tokens=terms + 3, name="tiny"
+            params=None, config=config, stop_ids=(STOP,), max_new_tokens=limit, name="tiny"
         )
         optimizer = optax.chain(
             optax.clip_by_global_norm(1.0),

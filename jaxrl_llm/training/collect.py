@@ -61,7 +61,7 @@ def _first_round(method: Method, graded: Rollout, group: int) -> Pool:
         "generated_tokens": graded.mask.sum(),
     }
     greedy_rewards = graded.rewards[:, group] if method._needs("greedy_rewards") else None
-    kept = untied | (method.sampling_rounds == 1)
+    kept = advantages.untied(rollout.rewards[..., 0]) | (method.sampling_rounds == 1)
     extremes = jnp.nanmin(rollout.rewards), jnp.nanmax(rollout.rewards)
     return Pool(rollout, greedy_rewards, kept, jnp.int32(1), sums, *extremes)
 

@@ -109,7 +109,7 @@ def _every_rollout(
     picks, weights = _draws(chances, settings.prompts, ordered=remembers)
     if method.sampling_rounds > 1:
         # Dynamic sampling changes only how likely each number of untied groups is.
-        untied = np.asarray(advantages.untied(responses.rewards[ids[:, None], members]))
+        untied = np.asarray(advantages.untied(responses.rewards[ids[:, None], members, 0]))
         full, rate = settings.prompts, min(chances[untied].sum(), 1)
         found, over_rounds = untied[picks].sum(-1), stats.binom(full * method.sampling_rounds, rate)
         wanted = np.where(found == full, over_rounds.sf(full - 1), over_rounds.pmf(found))

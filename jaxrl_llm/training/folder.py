@@ -5,19 +5,22 @@ import importlib.metadata
 import json
 import math
 import platform
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
+import numpy as np
 
 from jaxrl_llm import __version__, _by_name
 from jaxrl_llm._formats import FORMAT_VERSION, read_settings
 from jaxrl_llm.errors import InputError, require
 
 LOGS = ("metrics", "samples", "held_out")
-_FREE = ("steps", "checkpoint_every", "micro_batch", "mesh")  # they do not change the result
+# These do not change the result, apart from method_code, which is compared up to rounding.
+_FREE = ("steps", "checkpoint_every", "micro_batch", "mesh", "method_code")
 
 
 def plain(value: Any) -> Any:
@@ -64,6 +67,9 @@ class Folder:
             for name in before
             if name in settings and name not in _FREE and before[name] != settings[name]
         ]
+        old, new = (np.array(x.get("method_code", []), float) for x in (before, settings))
+        if not changed and old.size and new.size and not np.allclose(old, new, 1e-3, 0, True):
+            changed = ["the method's advantage, loss, optimiser or schedule has changed"]
         require(
             not changed or not (self.read("metrics") or (self.path / "results.csv").exists()),
             f"{self.path} holds results with other settings: {'; '.join(changed)}. "
@@ -86,6 +92,13 @@ class Folder:
     def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(plain(line)) + "\n" for line in lines)
+
+    def set_aside(self) -> Path:
+        """Move the logs into a new subfolder, and return it."""
+        subfolder = Path(tempfile.mkdtemp(prefix="earlier-logs-", dir=self.path))
+        for log in self.path.glob("*.jsonl"):
+            log.rename(subfolder / log.name)
+        return subfolder
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which is about to be run again."""

@@ -7,10 +7,11 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl_llm import _by_name, methods
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import COUNTS, Method, Recipe, configure, settings_of
 from jaxrl_llm.training.checks import rehearse
 from jaxrl_llm.training.settings import Settings, require_counts, require_seed
@@ -22,7 +23,7 @@ Recipes = Recipe | str | Sequence[Recipe | str] | Mapping[str, Recipe]
 
 class Lane(NamedTuple):
     place: tuple[int, ...]  # along every axis, the seed last
-    numbers: dict[str, float]
+    numbers: dict[str, Any]  # each a number, or a list of them
     seed: int
 
 
@@ -78,6 +79,22 @@ def _shapes_program(recipe: Recipe, name: str) -> bool:
     return name in (*SIZES, *COUNTS) or bool(declared and declared.annotation in (int, "int"))
 
 
+def _check_traceable(program: Program, objectives: int) -> None:
+    def trace(numbers: dict[str, Any]) -> None:
+        method = configure(program.recipe, **program.fixed, **numbers)
+        rehearse(method, program.settings, objectives)
+
+    example = {name: np.float32(x) for name, x in program.lanes[0].numbers.items()}
+    try:
+        jax.eval_shape(trace, example)
+    except (TypeError, IndexError, InputError) as error:
+        raise InputError(
+            f"The method does not work when {' or '.join(example)} is a JAX tracer, as a swept "
+            f"number is ({str(error).splitlines()[0]:.120}). Use jnp.where in place of `if`, or "
+            "annotate a count as `int` to compile a program for each value."
+        ) from error
+
+
 @dataclasses.dataclass(frozen=True)
 class Grid:
     """Every axis with its values: `method` first if there are several, and `seed` last."""
@@ -105,6 +122,12 @@ class Grid:
             valid = [*settings_of(recipe), *SIZES]
             for name in grid or ():
                 require(name in valid, f"{label} has no axis {name}. It has: {', '.join(valid)}.")
+        known = dict.fromkeys(name for recipe in named.values() for name in settings_of(recipe))
+        for name in common:
+            require(
+                name in known or name in SIZES,
+                f"No method here has the setting {name}. They have: {', '.join(known)}.",
+            )
         for name in grid or ():
             require(name in SIZES or name not in common, f"{name} is both set and swept. Keep one.")
         if not isinstance(seeds, Iterable):
@@ -126,7 +149,10 @@ class Grid:
 
     def _traced(self, name: str) -> bool:
         static = any(_shapes_program(recipe, name) for recipe in self.recipes.values())
-        return name == "seed" or (not static and all(map(_is_number, self.axes[name])))
+        values = self.axes[name]
+        if all(isinstance(x, list | tuple) and len(x) == len(values[0]) for x in values):
+            values = [number for vector in values for number in vector]
+        return name == "seed" or (not static and all(map(_is_number, values)))
 
     def _points(self, names: list[str]) -> Iterator[dict[str, int]]:
         for index in np.ndindex(*(len(self.axes[name]) for name in names)):
@@ -141,6 +167,7 @@ class Grid:
             fixed = self.common | label
             recipe = self.recipes[fixed.pop("method", next(iter(self.recipes)))]
             sizes = [fixed.pop(name) for name in SIZES]
+            fixed = {name: fixed[name] for name in settings_of(recipe) if name in fixed}
             settings = Settings.checked(sizes[0], sizes[1], micro_batch, {"data": 1})
             lanes = []
             for point in self._points(inner):
@@ -151,4 +178,5 @@ class Grid:
                 lanes.append(Lane(tuple((outer | point)[name] for name in self.axes), values, seed))
             rehearse(method, settings, objectives)
             programs.append(Program(label, recipe, fixed, settings, lanes))
+            _check_traceable(programs[-1], objectives)
         return programs

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax import Array
 from jax.extend import core
@@ -54,7 +55,7 @@ def _peak(jaxpr: core.Jaxpr) -> int:
     return peak
 
 
-def lane_bytes(driver: Driver, compiler: LaneCompiler, numbers: list[str]) -> int:
+def lane_bytes(driver: Driver, compiler: LaneCompiler, numbers: dict[str, Any]) -> int:
     """One lane's share of a step at the largest shapes, its weights and optimiser included."""
     settings, prompts = compiler.settings, driver.widest_prompts()
 
@@ -65,7 +66,7 @@ def lane_bytes(driver: Driver, compiler: LaneCompiler, numbers: list[str]) -> in
         pool = collect.pool(method, rollout._replace(rewards=rewards), None, settings=settings)
         return step.update(method, policy, state, pool, settings=settings)
 
-    values = dict.fromkeys(numbers, jax.ShapeDtypeStruct((_MANY,), jnp.float32))
+    values = {name: np.zeros((_MANY, *np.shape(x)), np.float32) for name, x in numbers.items()}
     seeds = jax.ShapeDtypeStruct((_MANY,), jnp.uint32)
     traced = jax.make_jaxpr(compiler.vmapped(one_step))(values, driver.policy, seeds)
     return _peak(traced.jaxpr) // _MANY

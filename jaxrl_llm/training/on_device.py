@@ -1,4 +1,4 @@
-"""The driver for device tasks: many steps in one `lax.scan`."""
+"""The driver for device tasks: many steps in one compiled loop."""
 
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.driver import Driver, Segment
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import State, Use
+
+_AT_ONCE = 32  # steps between visits to the host, which collects their metrics
 
 
 def _next_ids(state: State, start: Array, count: int, size: int) -> Array:
@@ -55,46 +57,55 @@ def _collect(
 
 
 def run(
-    method: Method,
-    shared: tuple[Policy, DeviceTask],
-    state: State,
-    *,
-    steps: int,
-    settings: Settings,
+    method: Method, shared: tuple[Policy, DeviceTask, Array], state: State, *, settings: Settings
 ) -> tuple[State, Any]:
-    """Take `steps` steps. Returns each one's metrics, and its lowest and highest reward."""
-    policy, task = shared
+    """Take `count` steps. Returns each one's metrics, and its lowest and highest reward.
 
-    def advance(state: State, _: None) -> tuple[State, Any]:
+    The count is not part of the program, so a run gives the same bits however it is cut up.
+    """
+    policy, task, count = shared
+
+    @jax.jit  # traced once, for its shapes and for the loop
+    def advance(state: State) -> tuple[State, Any]:
         pool = _collect(method, policy, task, state, settings)
         watched = task.monitor(policy.replace(params=state.params), pool.rollout)
         state, metrics = step.update(method, policy, state, pool, settings=settings)
         metrics |= {f"monitor/{name}": value for name, value in watched.items()}
         return state, (metrics, pool.lowest, pool.highest)
 
-    return jax.lax.scan(advance, state, length=steps)
+    def logged(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, line = advance(carry[0])
+        return state, jax.tree.map(lambda column, x: column.at[i].set(x), carry[1], line)
+
+    log = jax.tree.map(lambda x: jnp.zeros(_AT_ONCE, x.dtype), jax.eval_shape(advance, state)[1])
+    result: tuple[State, Any] = jax.lax.fori_loop(0, count, logged, (state, log))
+    return result
 
 
 class DeviceDriver(Driver):
     task: DeviceTask
 
-    def widest_prompts(self) -> Prompts:
-        return self.task.prompts(jnp.zeros(self.compiler.settings.prompts, jnp.int32))
-
-    def stride(self, steps: int) -> int:
-        """Up to ten equal parts, so that one compiled program serves and progress shows."""
-        return steps // max(parts for parts in range(1, 11) if steps % parts == 0)
-
     @property
     def size(self) -> int:
         return self.task.size
 
+    def widest_prompts(self) -> Prompts:
+        return self.task.prompts(jnp.zeros(self.compiler.settings.prompts, jnp.int32))
+
+    def stride(self, steps: int) -> int:
+        return -(-steps // 10)
+
     def advance(self, state: State, at_most: int) -> Segment:
-        function = partial(run, steps=at_most, settings=self.compiler.settings)
-        name, shared = f"a run of {at_most} steps", (self.policy, self.task)
+        function, logs = partial(run, settings=self.compiler.settings), []
         start = self.progress.clock()
-        state, results = self.compiler(name, function, shared, state, donate=True)
-        metrics, lowest, highest = jax.device_get(results)
+        for done in range(0, at_most, _AT_ONCE):
+            count = np.int32(min(_AT_ONCE, at_most - done))
+            shared = self.policy, self.task, count
+            state, log = self.compiler("the training loop", function, shared, state, donate=True)
+            logs.append(jax.device_get(log))
+        metrics, lowest, highest = jax.tree.map(
+            lambda *parts: np.concatenate(parts, -1)[..., :at_most], *logs
+        )
         self.compiler.check_rewards(lowest, highest)
         seconds = (self.progress.clock() - start) / at_most
         return Segment(state, metrics | {"step_seconds": np.full(lowest.shape, seconds)}, [])

@@ -48,6 +48,12 @@ class Progress:
                 f"Warning: skipped {count} update(s) with a non-finite gradient, the first in "
                 f"step {skipping[0]['step']}. Check the loss and the rewards, or lower lr."
             )
+        if any(line["missing_rewards"] for line in lines):
+            self.once("Note: some rewards are missing (None, NaN or an unreadable gold answer).")
+        if all(line["tied_groups"] == 1 for line in lines):
+            self.once(
+                "Note: every group's rewards were tied, which gives a group method no signal."
+            )
         self._line(lines[-1], total)
 
     def lanes(self, metrics: Mapping[str, np.ndarray], step: int, total: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.training.folder import Folder, plain
+from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.state import State
 
 
@@ -23,11 +24,16 @@ class Record:
             self._checkpoints = Checkpoints(folder.path)
             self.saved_step = self._checkpoints.latest
 
-    def resume(self, blank: State, config: Mapping[str, Any]) -> State:
+    def resume(self, blank: State, config: Mapping[str, Any], progress: Progress) -> State:
         """The state to go on from, with the logs cut back to match it."""
         if not self._folder:
             return blank
         state = self._checkpoints.restore(blank) if self.saved_step else blank
+        if self.saved_step:
+            progress.say(f"Resuming {self._folder.path.name} after step {self.saved_step}.")
+        elif self._folder.read("metrics"):
+            kept = self._folder.set_aside()
+            progress.say(f"There is no checkpoint, so the run starts again. Its logs are in {kept}")
         self._folder.write_config(config)
         self._folder.rewind(self.saved_step or -1)
         self._lines, self.held_out = self._folder.read("metrics"), self._folder.read("held_out")

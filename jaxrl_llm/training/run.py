@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm import methods
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import SETTINGS, Method, Recipe, configure
 from jaxrl_llm.policies import Policy
@@ -78,7 +79,7 @@ def _loop(driver: Driver, state: State, record: Record, steps: int, every: int) 
 
 
 def train(
-    method: Recipe,
+    method: Recipe | str,
     policy: Policy,
     task: TextTask | DeviceTask,
     *,
@@ -96,7 +97,7 @@ def train(
     """Train `policy` on `task`.
 
     Args:
-        method: A `Method`, or a function that builds one, such as `methods.dcpo`.
+        method: A `Method`, a function that builds one such as `methods.dcpo`, or its name.
         policy: Where training starts, and the reference for any KL term.
         task: Prompts and rewards.
         steps: Rollouts to train on.
@@ -114,7 +115,7 @@ def train(
     """
     require_counts(steps=steps, checkpoint_every=checkpoint_every)
     require_seed(seed)
-    method = configure(method, **settings)
+    method = configure(methods.named(method) if isinstance(method, str) else method, **settings)
     sizes, shown = Settings.checked(prompts, group, micro_batch, mesh), Progress(progress)
     make_driver = drivers_for(policy, task, shown)
     checks.rehearse(method, sizes, len(task.reward_names))
@@ -123,6 +124,8 @@ def train(
     config = {"kind": "run"} | describe(method) | policy.describe() | task.describe()
     config |= {"steps": steps, "prompts": prompts, "group": group, "seed": seed}
     config |= {"micro_batch": micro_batch, "mesh": sizes.mesh.shape, "checkpoint_every": every}
+    if out:
+        config["method_code"] = checks.fingerprint(method, sizes, len(task.reward_names))
 
     with folder.claim(out, config) if out else contextlib.nullcontext() as files:
         record = Record(files)
@@ -130,9 +133,7 @@ def train(
             record.saved_step <= steps,
             f"{out} already holds {record.saved_step} steps. Ask for that many or more.",
         )
-        state = record.resume(driver.start(seed), config)
-        if record.saved_step:
-            shown.say(f"Resuming {out} after step {record.saved_step}.")
+        state = record.resume(driver.start(seed), config, shown)
         for note in checks.idle_parts(method, sizes, steps, driver.size):
             shown.say(note)
         try:

@@ -5,12 +5,13 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl_llm.errors import require
+from jaxrl_llm.analysis.runs import Runs
+from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.tasks import DeviceTask, TextTask
 from jaxrl_llm.training import checks, folder, memory
@@ -21,9 +22,6 @@ from jaxrl_llm.training.grid import Grid, Lane, Program, Recipes
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.run import describe
 from jaxrl_llm.training.settings import require_counts
-
-if TYPE_CHECKING:
-    from jaxrl_llm.analysis.runs import Runs
 
 _BYTES_PER_STEP = 64 * 4  # room for a lane's metrics
 
@@ -50,6 +48,10 @@ class _Results:
                 self.metrics[name] = np.full(self.shape + values.shape[1:], np.nan, np.float32)
             self.metrics[name][places] = values
 
+    def runs(self, layout: Grid, policy: Policy) -> Runs:
+        policies = {place: policy.replace(params=x) for place, x in self.params.items()}
+        return Runs._build(folder.plain(layout.axes), self.metrics, policies)
+
 
 def _plan(
     program: Program,
@@ -63,7 +65,7 @@ def _plan(
     compiler = LaneCompiler(program, progress)
     driver = make_driver(compiler)
     each, shared = (
-        memory.lane_bytes(driver, compiler, list(example)),
+        memory.lane_bytes(driver, compiler, example),
         memory.bytes_of(driver.policy),
     )
     fitting = int((budget - 2 * shared) // each)  # the sampler copies the weights
@@ -105,6 +107,20 @@ def _train(driver: Driver, lanes: list[Lane], steps: int) -> tuple[dict[str, np.
     return metrics | {"diverged": broken.any(1) | ~np.all(finite, 0)}, params
 
 
+def _run(job: _Job, driver: Driver, steps: int, results: _Results, keep_policies: bool) -> None:
+    shown, chunks = driver.progress, list(_chunks(job))
+    place = "".join(f", {name}={value}" for name, value in folder.plain(job.program.label).items())
+    for note in checks.idle_parts(job.compiler.method, job.program.settings, steps, driver.size):
+        shown.once(note)
+    for number, lanes in enumerate(chunks, 1):
+        shown.say(f"Training {len(lanes)} lanes at once{place} ({number}/{len(chunks)})")
+        job.compiler.load([lane.numbers for lane in lanes])
+        metrics, params = _train(driver, lanes, steps)
+        results.add(lanes, metrics)
+        for i, lane in enumerate(lanes if keep_policies else []):
+            results.params[lane.place] = jax.tree.map(lambda x, i=i: x[i], params)
+
+
 def sweep(
     method: Recipes,
     policy: Policy,
@@ -122,7 +138,7 @@ def sweep(
     out: str | Path | None = None,
     progress: bool = True,
     **settings: Any,
-) -> "Runs":
+) -> Runs:
     """Train every combination of the grid's values with every seed.
 
     A lane gives what `train` gives with the same settings and seed, up to rounding. Arguments
@@ -139,8 +155,6 @@ def sweep(
         keep_policies: Whether to keep each lane's trained parameters, for `Runs.policy`.
         out: A folder for the table, the metrics and the plots. `Runs.load` reads it.
     """
-    from jaxrl_llm.analysis.runs import Runs
-
     require_counts(steps=steps, max_lanes=max_lanes)
     shown = Progress(progress)
     layout = Grid.checked(method, grid, seeds, {"prompts": prompts, "group": group, **settings})
@@ -166,22 +180,15 @@ def sweep(
     with folder.claim(out, config) if out else contextlib.nullcontext() as files:
         if files:
             files.write_config(config)
-        for job in jobs:
-            driver, chunks = make_driver(job.compiler), list(_chunks(job))
-            place = "".join(f", {name}={value}" for name, value in job.program.label.items())
-            for note in checks.idle_parts(
-                job.compiler.method, job.program.settings, steps, driver.size
-            ):
-                shown.once(note)
-            for number, lanes in enumerate(chunks, 1):
-                shown.say(f"Training {len(lanes)} lanes at once{place} ({number}/{len(chunks)})")
-                job.compiler.load([lane.numbers for lane in lanes])
-                metrics, params = _train(driver, lanes, steps)
-                results.add(lanes, metrics)
-                for i, lane in enumerate(lanes if keep_policies else []):
-                    results.params[lane.place] = jax.tree.map(lambda x, i=i: x[i], params)
-        policies = {index: policy.replace(params=x) for index, x in results.params.items()}
-        runs = Runs._build(folder.plain(layout.axes), results.metrics, policies)
+        try:
+            for job in jobs:
+                _run(job, make_driver(job.compiler), steps, results, keep_policies)
+        except (InputError, KeyboardInterrupt):
+            if files and results.metrics and not (files.path / "results.csv").exists():
+                results.runs(layout, policy)._save(files.path)
+                shown.say(f"The lanes that finished are saved in {out}.")
+            raise
+        runs = results.runs(layout, policy)
         if diverged := int(runs.diverged.sum()):
             shown.say(f"Warning: {diverged} of {count} lanes diverged. The table marks them.")
         if files:
