@@ -1,7 +1,7 @@
 """Is BNPO's lower variance a better gradient, or only a shorter and turned one?"""
 
 import numpy as np
-from study import Study, compare, run
+from study import HIGH_RATES, Study, compare, run
 
 from jaxrl_llm import exact_gradient, methods, tasks
 
@@ -36,7 +36,8 @@ def main(study: Study) -> None:
         "fixed (1.67, 2.67)": methods.bnpo(alpha=5 / 3, beta=8 / 3),
     }
     task = tasks.questions(256, a=2, b=5, held_out=256)
-    compare(study.tuned(variants, task.policy(), task, steps=100, prompts=16, group=16), axes=gaps)
+    options = {"steps": 100, "prompts": 16, "group": 16, "rates": HIGH_RATES}
+    compare(study.tuned(variants, task.policy(), task, **options), axes=gaps)
 
 
 if __name__ == "__main__":

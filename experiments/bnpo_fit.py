@@ -32,6 +32,8 @@ def main(study: Study) -> None:
         shrinkage.fill_between(groups, low, high, alpha=0.15)
     shrinkage.plot(groups, [k * (g - 1) / (g + k) for g in groups], "k--", label="k(G-1)/(G+k)")
     shrinkage.set(xscale="log", xlabel="group", ylabel="fitted a + b (true: 7)")
+    shrinkage.set_xticks(groups, map(str, groups))
+    shrinkage.minorticks_off()
     shrinkage.legend(fontsize="small")
 
     two_peaks = np.clip(rng.choice([0.03, 0.97], 256) + rng.normal(0, 0.01, 256), 0, 1)

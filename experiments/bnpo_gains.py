@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from study import HELD_OUT, Study, compare, final, run
+from study import HELD_OUT, HIGH_RATES, Study, compare, final, run
 
 from jaxrl_llm import Rollout, methods, sweep, tasks
 from jaxrl_llm.tasks.quiz import Questions
@@ -36,7 +36,7 @@ def main(study: Study) -> None:
     rivals |= study.size(
         {name: getattr(methods, name)() for name in ("rloo", "remax", "reinforce")}, {}
     )
-    results = study.tuned(rivals, task.policy(), task, steps=100, **sizes)
+    results = study.tuned(rivals, task.policy(), task, steps=100, rates=HIGH_RATES, **sizes)
     compare(results, axes=gaps)
     spread = 100 * float(final(results["bnpo"][HELD_OUT]).std(ddof=1))
     needed = 2 * (2.8 * spread / 0.3) ** 2  # 80% power at the 5% level, for independent runs
@@ -53,7 +53,9 @@ def main(study: Study) -> None:
 
     both = with_format(task)
     variants = {"rewards averaged": methods.bnpo(decompose=False), "decomposed": methods.bnpo()}
-    compare(study.tuned(variants, both.policy(), both, steps=100, **sizes), axes=parts)
+    compare(
+        study.tuned(variants, both.policy(), both, steps=100, rates=HIGH_RATES, **sizes), axes=parts
+    )
     gaps.set_title("Accuracy reward")
     parts.set_title("Accuracy and format rewards")
 

@@ -7,10 +7,10 @@ from jax.scipy.stats import beta as density
 from scipy import stats
 from study import Study, run
 
-from jaxrl_llm import ExactGradient, Method, exact_gradient, losses, methods, tasks
+from jaxrl_llm import ExactGradient, Method, exact_gradient, losses, tasks
 
 
-def statistics(a: float, b: float, grid: dict, count: int) -> dict[str, ExactGradient]:
+def statistics(a: float, b: float, grid: dict, count: int) -> ExactGradient:
     """Two actions and one shared logit, on prompts whose success rates follow Beta(a, b)."""
     p = jnp.float32(stats.beta.ppf((np.arange(count) + 0.5) / count, a, b))
     task = tasks.questions(count, choices=2, features=1, held_out=0).replace(
@@ -25,10 +25,7 @@ def statistics(a: float, b: float, grid: dict, count: int) -> dict[str, ExactGra
 
         return Method(advantage, losses.policy_gradient())
 
-    return {
-        "p known": exact_gradient(known_rate, task.policy(), task, group=1, grid=grid),
-        "p from 16 samples": exact_gradient(methods.bnpo, task.policy(), task, group=16, grid=grid),
-    }
+    return exact_gradient(known_rate, task.policy(), task, group=1, grid=grid)
 
 
 def main(study: Study) -> None:
@@ -38,16 +35,14 @@ def main(study: Study) -> None:
         offsets = np.arange(-24, 7, study.size(1, 6)) * 0.025
         alphas, betas = rule[:, None] + offsets
         at_rule = (int(np.flatnonzero(offsets == 0)[0]),) * 2
-        found = statistics(a, b, {"alpha": alphas, "beta": betas}, study.size(1200, 20))
-        for marker, (name, exact) in zip("o^", found.items(), strict=True):
-            i, j = np.unravel_index(exact.variance.argmin(), exact.variance.shape)
-            print(
-                f"Beta({a}, {b}), {name}: least variance at ({alphas[i]:.2f}, {betas[j]:.2f}); "
-                f"the rule's ({rule[0]:.2f}, {rule[1]:.2f}) has "
-                f"{exact.variance[at_rule] / exact.variance[i, j]:.3f} times as much"
-            )
-            axes.plot(alphas[i], betas[j], marker, color="C1", label=f"minimum, {name}")
-        variance = found["p known"].variance
+        grid = {"alpha": alphas, "beta": betas}
+        variance = statistics(a, b, grid, study.size(5000, 20)).variance
+        i, j = np.unravel_index(variance.argmin(), variance.shape)
+        print(
+            f"Beta({a}, {b}): least variance at ({alphas[i]:.2f}, {betas[j]:.2f}); the rule's "
+            f"({rule[0]:.2f}, {rule[1]:.2f}) has {variance[at_rule] / variance.min():.3f} times it"
+        )
+        axes.plot(alphas[i], betas[j], "o", color="C1", label="minimum")
         levels = [1.01, 1.05, 1.12, 1.3, 2]
         axes.clabel(axes.contour(alphas, betas, variance.T / variance.min(), levels, colors="grey"))
         axes.plot(*rule, "*", color="C0", markersize=12, label="BNPO's rule")

@@ -10,12 +10,14 @@ RIVALS = {
     "dr-grpo": methods.dr_grpo(),
     "mo-grpo": methods.mo_grpo(kl_coef=0),
 }
+# High rates collapse now and then, which a few tuning seeds would miss.
+SET_UP = {"prompts": 1, "whole_run": True, "tuning_seeds": 24}
 
 
 def main(study: Study) -> None:
     learning, gaps = study.panels(2)
     task, metric = tasks.bandit(), "monitor/expected_reward"
-    options = {"steps": 5000, "prompts": 1, "rates": (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1)}
+    options = {"steps": 5000, "rates": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), **SET_UP}
     results = study.tuned(RIVALS, task.policy(), task, metric=metric, **options)
     curves(learning, results, metric)
     compare(results, metric, gaps)

@@ -19,6 +19,7 @@ T = TypeVar("T")
 Results = dict[str, xr.Dataset]
 # Steps of 1.5: on a coarser grid, the distance from the best rate outweighs the methods' gaps.
 RATES = (0.013, 0.02, 0.03, 0.045, 0.07, 0.1, 0.15, 0.22, 0.33, 0.5)
+HIGH_RATES = (0.07, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75, 1.1, 1.7, 2.5)  # for large rollouts
 HELD_OUT = "monitor/held_out"
 
 
@@ -99,14 +100,17 @@ class Study:
         steps: int,
         metric: str = HELD_OUT,
         rates: Sequence[float] = RATES,
+        whole_run: bool = False,
+        tuning_seeds: int = 6,
         grid: Mapping[str, Sequence[Any]] | None = None,
         **options: Any,
     ) -> Results:
         """Each method's metrics at its best learning rate, which is chosen on other seeds.
 
-        With a `grid`, every point of it gets its own rate.
+        The best has the highest final `metric`, or with `whole_run` the highest mean, which suits
+        a task that many rates finish. With a `grid`, every point of it gets its own rate.
         """
-        results, tuning = {}, self.size(6, 1)
+        results, tuning = {}, self.size(tuning_seeds, 1)
         for name, method in methods.items():
             runs = sweep(
                 method,
@@ -119,7 +123,8 @@ class Study:
                 progress=False,
                 **options,
             ).metrics
-            best = final(runs[metric]).isel(seed=slice(-tuning, None)).mean("seed").argmax("lr")
+            score = runs[metric].mean("step") if whole_run else final(runs[metric])
+            best = score.isel(seed=slice(-tuning, None)).mean("seed").argmax("lr")
             results[name] = runs.isel(seed=slice(self.seeds), lr=best)
             if not self.quick and np.isin(np.asarray(best), [0, len(rates) - 1]).any():
                 print(f"Warning: the best rate for {name} is at an end of {rates}.")

@@ -25,6 +25,11 @@ _STORED_BYTES = 2**31  # activations that a training pass may keep before layers
 
 def _check_context(config: Config, prompt: int, new: int) -> None:
     require(
+        new < config.context,
+        f"max_new_tokens ({new}) leaves no room for a prompt in the model's context of "
+        f"{config.context}. Lower it.",
+    )
+    require(
         prompt + new <= config.context,
         f"{prompt} prompt tokens and {new} new tokens exceed the model's context of "
         f"{config.context}. Lower max_new_tokens or max_prompt_tokens.",
