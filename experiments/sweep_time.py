@@ -57,7 +57,7 @@ def main(
     lora: bool = False, quick: bool = False, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ) -> None:
     if lora:
-        with_lora(model, steps=1 if quick else 5)
+        with_lora(model, steps=1 if quick else 3)
     else:
         small(*((2, 10) if quick else (16, 200)))
 

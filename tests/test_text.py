@@ -157,6 +157,12 @@ def test_a_faulty_reward_is_explained(function, message):
         calling.call(function, {"completions": ["a", "b"]})
 
 
+def test_a_sum_must_be_worked_out_and_finished():
+    (reward,) = tasks.arithmetic().rewards
+    texts = ["19 + 27 = 46.", "46", "19 + 27", "46 or 47", "-46", "0.46", "", "46"]
+    assert reward(texts, ["46"] * 8, [True] * 7 + [False]) == [1, 1, 0, 0, 0, 0, 0, 0]
+
+
 def test_held_out_sums_are_never_trained_on():
     task = tasks.arithmetic()
 

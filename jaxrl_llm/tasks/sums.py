@@ -2,8 +2,9 @@
 
 import itertools
 import random
+import re
+from collections.abc import Sequence
 
-from jaxrl_llm.rewards import finished_math
 from jaxrl_llm.tasks.text import Row, TextTask
 
 _BELOW, _HELD_OUT = 50, 128
@@ -11,6 +12,17 @@ _BELOW, _HELD_OUT = 50, 128
 
 def _row(a: int, b: int) -> Row:
     return {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+
+
+def right_sum(
+    completions: Sequence[str], answer: Sequence[str], finished: Sequence[bool]
+) -> list[float]:
+    """1 if the response ended by itself and its last number is the sum.
+
+    math-verify would not do: it works out "19 + 27", so repeating the question would score.
+    """
+    numbers = (re.findall(r"-?\d+(?:\.\d+)?", text)[-1:] for text in completions)
+    return [float(done and x == [a]) for x, a, done in zip(numbers, answer, finished, strict=True)]
 
 
 def arithmetic() -> TextTask:
@@ -24,7 +36,7 @@ def arithmetic() -> TextTask:
     ordered = sorted({pair for a, b in pairs[_HELD_OUT:] for pair in ((a, b), (b, a))})
     return TextTask(
         [_row(*pair) for pair in ordered],
-        [finished_math],
+        [right_sum],
         held_out=[_row(*rng.sample(pair, 2)) for pair in pairs[:_HELD_OUT]],
         system="Answer very briefly.",
         name="arithmetic",
