@@ -94,3 +94,8 @@ def grade(
     ]
     scores = [np.concatenate([calling.call(f, lane) for lane in lanes]) for f in functions]
     return np.array(scores, np.float32).T.reshape(*shape, len(functions))
+
+
+def mean_score(scores: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """The mean along `axis` of the scores that are not missing, and 0 where all are."""
+    return np.asarray(np.nansum(scores, axis) / np.maximum((~np.isnan(scores)).sum(axis), 1))

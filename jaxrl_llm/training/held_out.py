@@ -11,7 +11,7 @@ from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks import TextTask
-from jaxrl_llm.tasks.encoded import Encoded, grade
+from jaxrl_llm.tasks.encoded import Encoded, grade, mean_score
 from jaxrl_llm.training.compiler import Compiler
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import State
@@ -58,7 +58,7 @@ def evaluate(compiler: Compiler, policy: Policy, state: State, data: Encoded) ->
         totals.append(np.reshape(advantages.total(flat), (*lanes, -1)))
     total = np.concatenate(totals, -1)
     known = ~np.isnan(total)
-    mean = (np.nansum(total, -1) / np.maximum(known.sum(-1), 1)).tolist()
+    mean = mean_score(total, -1).tolist()
     binary = len(data.task.rewards) == 1 and np.isin(total[known], (0, 1)).all()
     scores = {"reward": mean, "accuracy": mean} if binary else {"reward": mean}
     return {**scores, "problems": int(known.sum(-1).min()), "examples": shown}

@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_llm.rewards.calling import names_of
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks import TextTask
-from jaxrl_llm.tasks.encoded import Encoded, bucket, grade
+from jaxrl_llm.tasks.encoded import Encoded, bucket, grade, mean_score
 from jaxrl_llm.training import collect, held_out, step
 from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.driver import Driver, Segment
@@ -28,13 +28,6 @@ def _ids_at(seed: Any, places: np.ndarray, size: int) -> np.ndarray:
     """The prompts at `places` in an endless series of shuffled epochs."""
     lookup = np.vectorize(lambda s, place: _epoch_order(s, place // size, size)[place % size])
     return np.asarray(lookup(np.asarray(seed)[..., None], places))
-
-
-def _known_mean(scores: np.ndarray) -> np.ndarray:
-    """The mean over prompts and responses of `[..., P, G, K]`, without the missing entries."""
-    return np.asarray(
-        np.nansum(scores, (-3, -2)) / np.maximum(np.isfinite(scores).sum((-3, -2)), 1)
-    )
 
 
 @dataclasses.dataclass
@@ -100,7 +93,7 @@ class HostDriver(Driver):
             if attempt == 0:
                 samples = held_out.examples(self.task, responses, rewards, group)
                 watched = grade(self.task.monitors, responses, rollout.finished.shape)
-                means = np.moveaxis(_known_mean(watched[..., :group, :]), -1, 0)
+                means = np.moveaxis(mean_score(watched[..., :group, :], (-3, -2)), -1, 0)
                 names = (f"monitor/{name}" for name in names_of(self.task.monitors))
                 extra = dict(zip(names, means, strict=True))
             pool = self._pool(rollout._replace(rewards=rewards), pool)
