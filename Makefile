@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The tests install the TPU compiler, which would otherwise ask a cloud metadata server for a TPU.
+export TPU_SKIP_MDS_QUERY = 1
 
 .PHONY: quickstart test lint
 
@@ -8,7 +10,7 @@ quickstart: $(VENV)/.core
 	$(BIN)/jaxrl-llm train
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -24,5 +26,5 @@ $(VENV)/.core: pyproject.toml | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q $(PIP_FLAGS) -e ".[$*]"
 	touch $@

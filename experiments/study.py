@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
-from jaxrl_llm import sweep
+from jaxrl_llm import Method, sweep
+from jaxrl_llm.method import configure
 
 T = TypeVar("T")
 Results = dict[str, xr.Dataset]
@@ -21,6 +23,7 @@ Results = dict[str, xr.Dataset]
 RATES = (0.013, 0.02, 0.03, 0.045, 0.07, 0.1, 0.15, 0.22, 0.33, 0.5)
 HIGH_RATES = (0.07, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75, 1.1, 1.7, 2.5)  # for large rollouts
 HELD_OUT = "monitor/held_out"
+_POINTS_PER_COMPILE = 32  # running this many on every seed costs about one more compilation
 
 
 def interval(values: Any) -> tuple[Any, Any]:
@@ -87,9 +90,9 @@ class Study:
     def seeds(self) -> int:
         return self.size(24, 3)
 
-    def panels(self, count: int) -> Any:
-        self.figure = Figure(figsize=(4.2 * count + 0.6, 3.3), layout="constrained")
-        return self.figure.subplots(1, count)
+    def panels(self, count: int, rows: int = 1) -> Any:
+        self.figure = Figure(figsize=(4.2 * count + 0.6, 3.3 * rows), layout="constrained")
+        return self.figure.subplots(rows, count)
 
     def tuned(
         self,
@@ -128,6 +131,52 @@ class Study:
             results[name] = runs.isel(seed=slice(self.seeds), lr=best)
             if not self.quick and np.isin(np.asarray(best), [0, len(rates) - 1]).any():
                 print(f"Warning: the best rate for {name} is at an end of {rates}.")
+            if results[name]["diverged"].any():
+                print(f"Warning: some runs of {name} diverged.")
+        return results
+
+    def searched(
+        self,
+        recipe: Callable[..., Method],
+        variants: Mapping[str, Mapping[str, float]],
+        policy: Any,
+        task: Any,
+        *,
+        steps: int,
+        search: Mapping[str, Sequence[float]],
+        metric: str = HELD_OUT,
+        tuning_seeds: int = 6,
+        **options: Any,
+    ) -> Results:
+        """As `tuned`, for variants that differ only in numbers and with several numbers to tune.
+
+        They share a program. In a large search, only the best points are run on the reported seeds.
+        """
+        tried = list(itertools.product(*search.values()))[: self.size(None, 1)]
+        names = [*next(iter(variants.values())), *search]
+
+        def at(point: Sequence[float]) -> Method:
+            return configure(recipe, **dict(zip(names, point, strict=True)))
+
+        def train(points: list[list[float]], seeds: range) -> xr.Dataset:
+            sizes = {"steps": self.size(steps, 11), "grid": {"point": points}, "seeds": seeds}
+            quiet = {"keep_policies": False, "progress": False}
+            return sweep(at, policy, task, **sizes, **quiet, **options).metrics
+
+        points = [[*own.values(), *x] for own in variants.values() for x in tried]
+        tuning, apart = self.size(tuning_seeds, 1), len(points) > _POINTS_PER_COMPILE
+        runs = train(points, range(self.seeds * apart, self.seeds + tuning))
+        score = final(runs[metric]).isel(seed=slice(-tuning, None)).mean("seed")
+        best = score.values.reshape(len(variants), -1).argmax(1)
+        places = len(tried) * np.arange(len(variants)) + best
+        if apart:
+            runs, places = train([points[i] for i in places], range(self.seeds)), range(len(best))
+        results = {}
+        for name, place, choice in zip(variants, places, best, strict=True):
+            chosen = dict(zip(search, tried[choice], strict=True))
+            results[name] = runs.isel(point=place, seed=slice(self.seeds), drop=True).assign(chosen)
+            if not self.quick and chosen["lr"] in (search["lr"][0], search["lr"][-1]):
+                print(f"Warning: the best rate for {name} is at an end of {search['lr']}.")
             if results[name]["diverged"].any():
                 print(f"Warning: some runs of {name} diverged.")
         return results

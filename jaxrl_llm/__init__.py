@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxrl_llm import (
         advantages,
         clipping,
+        data,
         diagnostics,
         losses,
         methods,
@@ -18,19 +19,30 @@ if TYPE_CHECKING:
         rewards,
         tasks,
     )
+    from jaxrl_llm.analysis.comparison import Comparison, compare
+    from jaxrl_llm.analysis.evaluation import evaluate, evaluate_completions
+    from jaxrl_llm.analysis.results import Evaluation
     from jaxrl_llm.analysis.runs import Runs
+    from jaxrl_llm.critic import Critic
     from jaxrl_llm.errors import InputError
     from jaxrl_llm.method import Method
+    from jaxrl_llm.planning.plans import Plan, plan
     from jaxrl_llm.rollout import Prompts, Rollout, Scores
     from jaxrl_llm.training.exact import ExactGradient, exact_gradient
+    from jaxrl_llm.training.mixing import ExactMixing, exact_mixing
     from jaxrl_llm.training.run import Run, train
     from jaxrl_llm.training.sweeping import sweep
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
+    "Critic",
+    "Evaluation",
     "ExactGradient",
+    "ExactMixing",
     "InputError",
     "Method",
+    "Plan",
     "Prompts",
     "Rollout",
     "Run",
@@ -38,11 +50,17 @@ __all__ = [
     "Scores",
     "advantages",
     "clipping",
+    "compare",
+    "data",
     "diagnostics",
+    "evaluate",
+    "evaluate_completions",
     "exact_gradient",
+    "exact_mixing",
     "losses",
     "methods",
     "models",
+    "plan",
     "policies",
     "rewards",
     "sweep",
@@ -51,14 +69,24 @@ __all__ = [
 ]
 _HOMES = {
     "InputError": "errors",
+    "Critic": "critic",
+    "ExactMixing": "training.mixing",
+    "exact_mixing": "training.mixing",
     "Method": "method",
     "Prompts": "rollout",
     "Rollout": "rollout",
     "Scores": "rollout",
+    "Plan": "planning.plans",
+    "plan": "planning.plans",
     "Run": "training.run",
     "train": "training.run",
     "sweep": "training.sweeping",
     "Runs": "analysis.runs",
+    "Evaluation": "analysis.results",
+    "evaluate": "analysis.evaluation",
+    "evaluate_completions": "analysis.evaluation",
+    "Comparison": "analysis.comparison",
+    "compare": "analysis.comparison",
     "ExactGradient": "training.exact",
     "exact_gradient": "training.exact",
 }

@@ -1,12 +1,30 @@
-"""The version of the files in a run's or a sweep's folder."""
+"""The files in the folder of a run, a sweep or an evaluation, and their version."""
 
+import contextlib
+import itertools
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jaxrl_llm.errors import InputError, require
 
 FORMAT_VERSION = 1
+# These may change when a run resumes, apart from method_code, which is compared up to rounding.
+FREE_SETTINGS = (
+    *("steps", "sweep_steps", "checkpoint_every", "eval_every", "eval_samples"),
+    *("micro_batch", "sample_batch", "mesh", "method_code"),
+)
+
+
+def require_known(version: int, place: Path) -> None:
+    require(
+        version <= FORMAT_VERSION,
+        f"{place} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade jaxrl_llm.",
+    )
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -19,9 +37,56 @@ def read_settings(folder: Path) -> dict[str, Any]:
             f"{folder} holds other files, and no readable config.json of a run. "
             "Choose an empty or new folder for out."
         ) from None
-    require(
-        version <= FORMAT_VERSION,
-        f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-        "Upgrade jaxrl_llm.",
-    )
+    require_known(version, folder)
     return settings
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """The finished lines of a file that may be absent, growing, or cut short by a crash."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from itertools.takewhile(lambda line: line.endswith(b"\n"), file)
+
+
+def read_lines(path: Path, wanted: Iterable[bool] = itertools.repeat(True)) -> list[dict[str, Any]]:
+    """The objects on the `wanted` ones of those lines."""
+    try:
+        return [json.loads(line) for line in itertools.compress(whole_lines(path), wanted)]
+    except ValueError:
+        raise InputError(f"{path} has a line that is not JSON. Restore the file.") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. What was saved before is intact. "
+            "Fix that and repeat the command."
+        ) from None
+
+
+def replace_file(path: Path, content: str | bytes) -> None:
+    """Write a file so that a crash leaves either the old one or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, out: str | Path, writer: str) -> Iterator[None]:
+    """Make `folder`, which the user called `out`, and hold it against another such `writer`."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another {writer} is writing {out}. Stop it, or change out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Change out.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,5 +1,6 @@
-"""Masked statistics that the formulas share. A missing reward is NaN."""
+"""Masked statistics and other small functions of arrays. A missing reward is NaN."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import chex
@@ -76,6 +77,27 @@ def group_moments(rewards: Array, ddof: Number = 1) -> Moments:
     require(
         rewards.shape[-1] > 1,
         "This method compares the responses within a group, so a group of 1 gives it no signal. "
-        "Use a group of 2 or more, or a method that needs none (reinforce, reinforce-pp, remax).",
+        "Use a group of 2 or more, or a method that needs none (bpco, ppo, reinforce, remax).",
     )
     return moments(rewards, ddof)
+
+
+@jax.custom_batching.custom_vmap
+def all_lanes(flags: Array) -> Array:
+    """`flags.all()`, taken over vmapped lanes too.
+
+    A loop whose condition differs between lanes would copy its whole state on every turn, and a
+    branch would run both sides.
+    """
+    return flags.all()
+
+
+@all_lanes.def_vmap
+def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return all_lanes(flags), False
+
+
+def bytes_of(tree: Any) -> int:
+    """The size of the arrays, or of the descriptions of arrays, in `tree`."""
+    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)

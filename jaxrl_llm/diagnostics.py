@@ -6,15 +6,25 @@ is replaced with the name of reward k.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import divide, known_mean, masked_mean, moments, objectives_first
+from jaxrl_llm._stats import constant, divide, known_mean, masked_mean, moments, objectives_first
 from jaxrl_llm.advantages import History, bnpo_fit, total
 
-__all__ = ["beta_fit", "history", "objectives"]
+__all__ = [
+    "Gradients",
+    "beta_fit",
+    "estimated_alpha",
+    "explained_variance",
+    "history",
+    "objectives",
+    "traces",
+]
 
 _BINS = 5
 
@@ -73,3 +83,55 @@ def objectives(rewards: Array, advantages: Array) -> dict[str, Array]:
         pair = _correlation(group.centred[j], group.centred[k])
         metrics[f"objective/{{{j}}}/correlation_with/{{{k}}}"] = pair
     return metrics
+
+
+def _variance(x: Array, mask: Array) -> Array:
+    return moments(jnp.where(mask, x, jnp.nan).ravel(), ddof=0).variance[0]
+
+
+def explained_variance(values: ArrayLike, returns: ArrayLike, mask: ArrayLike) -> Array:
+    """`1 - Var(returns - values) / Var(returns)` over the valid tokens; 0 for constant returns."""
+    valid, returns = jnp.asarray(mask, bool), constant(returns)
+    whole, values = _variance(returns, valid), constant(values)
+    # Returns that were summed from the values differ from a constant by their rounding.
+    rounding = 1e-5 * (abs(returns) + abs(values)).max(where=valid, initial=0)
+    whole = jnp.where(whole > rounding**2, whole, 0)
+    return divide(whole - _variance(returns - values, valid), whole)
+
+
+def traces(rewards: Array, mask: Array, ref_logp: Array, thinking: Array) -> dict[str, Array]:
+    """BVPO's pairs of each kind, and the variance of their responses' reference log-probs."""
+    metrics, logp = {}, jnp.where(mask, ref_logp, 0).sum(-1)
+    for name, kind in (("trace", thinking), ("empty", ~thinking)):
+        present = kind & mask.any(-1)
+        metrics[f"{name}/pairs"] = present.all(-1).sum()
+        metrics[f"{name}/logp_variance"] = _variance(logp, present)
+    return metrics
+
+
+class Gradients(NamedTuple):
+    """Statistics of the gradients of a loss's terms on one rollout, each without its scale."""
+
+    variance: Array  # [terms]: summed over the parameters, and estimated from the groups
+    products: Array  # [terms, terms]: their inner products
+
+    def _metrics(self, names: Sequence[str]) -> dict[str, Array]:
+        norms, metrics = jnp.sqrt(jnp.diag(self.products)), {}
+        for j, name in enumerate(names):
+            metrics[f"gradient/{name}/norm"] = norms[j]
+            metrics[f"gradient/{name}/variance"] = self.variance[j]
+            for k in range(j + 1, len(names)):
+                cosine = divide(self.products[j, k], norms[j] * norms[k])
+                metrics[f"gradient/{name}/cosine_with/{names[k]}"] = cosine
+        return metrics
+
+
+def estimated_alpha(gradients: Gradients) -> Array:
+    """An approximation of BVPO's best weight: `1 - Var(g_t) / |g_t - g_e|^2`, held in [0, 1].
+
+    It assumes that `g_t`, the first term's gradient, is unbiased, and that its noise is
+    uncorrelated with that of `g_e`, the second's.
+    """
+    products = gradients.products
+    apart = products[0, 0] - 2 * products[0, 1] + products[1, 1]
+    return jnp.where(apart > 0, jnp.clip(1 - divide(gradients.variance[0], apart), 0, 1), 0.5)

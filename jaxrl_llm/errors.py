@@ -1,10 +1,14 @@
-"""The one exception that means "change your input" and not "this is a bug"."""
+"""The exceptions that do not mean "this is a bug"."""
 
 import traceback
 
 
 class InputError(ValueError):
     """A setting, file or user function cannot be used. The message gives the cause and the fix."""
+
+
+class Terminated(KeyboardInterrupt):
+    """A run was sent SIGTERM, and has saved and stopped as it does on Ctrl-C."""
 
 
 def require(condition: object, message: str) -> None:

@@ -1,7 +1,9 @@
 """The data that flows through a step. P is prompts, G the group, S and T lengths, K rewards."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 
@@ -23,6 +25,13 @@ class Rollout(NamedTuple):
     finished: Array  # [P, G]: whether the response ended by itself
     rewards: Any = None  # [P, G, K] once graded, with NaN where a reward is missing
     observations: Any = None  # [P, G, ...]: whatever else the policy needs to score its actions
+    # [P, G], if the model writes traces: a trace's tokens up to and including its closing mark,
+    # 0 if the prompt closed it, and -1 if it was never closed
+    trace_lengths: Any = None
+
+    def map_responses(self, function: Callable[[Array], Array]) -> "Rollout":
+        """Apply `function` to every `[P, G, ...]` array, and keep the prompts."""
+        return Rollout(self.prompts, *jax.tree.map(function, self[1:]))
 
 
 class Scores(NamedTuple):

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -11,16 +12,18 @@ os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
     XLA_FLAGS=os.environ.get("XLA_FLAGS", _flags),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
-    JAX_NUM_CPU_DEVICES="4",
-    JAX_COMPILATION_CACHE_DIR=_cache.name,
+    JAX_NUM_CPU_DEVICES="8",
+    JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR", _cache.name),
     JAX_DEFAULT_MATMUL_PRECISION="highest",
     HF_HUB_OFFLINE="1",
+    TPU_SKIP_MDS_QUERY="1",
 )
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+gc.set_threshold(100_000, 20, 100)  # tracing makes many objects that live long
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 

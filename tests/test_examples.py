@@ -8,6 +8,9 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from tiny import ONE
+
+from jaxrl_llm import policies, tasks, train
 
 ROOT = Path(__file__).parents[1]
 FINDINGS = re.findall(r"python experiments/(\w+)\.py", (ROOT / "docs/findings.md").read_text())
@@ -41,6 +44,24 @@ def test_a_study_prints_finite_figures_and_draws_its_plot(name, monkeypatch, tmp
 def test_the_sweep_benchmark_compares_equal_work(monkeypatch, capsys):
     run_script("sweep_time", monkeypatch)
     assert "4 of 4 lanes have their run's reward" in capsys.readouterr().out
+
+
+def test_the_sanity_test_trains_on_what_is_sometimes_solved(
+    model_folder, tmp_path, monkeypatch, capsys
+):
+    """The model is taught to answer 1 or 2 at random, so it never solves the last problem."""
+    monkeypatch.chdir(tmp_path)
+    lessons = [{"prompt": prompt, "completion": x} for prompt in "ABC" for x in "12"]
+    policy, task = policies.language_model(model_folder, max_new_tokens=2), tasks.TextTask(lessons)
+    train("sft", policy, task, steps=60, lr=0.01, prompts=6, out="taught", mesh=ONE, progress=False)
+    Path("rows.csv").write_text("prompt,answer\nA,1\nB,1\nC,7777\n")
+    flags = "--model taught --data rows.csv --max-new-tokens 2 --lr 2e-3 --steps 20 --prompts 9"
+    monkeypatch.setattr(sys, "argv", ["sanity", *flags.split()])
+    with pytest.raises(SystemExit) as status:
+        runpy.run_path(str(ROOT / "experiments/bpco_sanity.py"), run_name="__main__")
+    said = capsys.readouterr().out
+    assert "1 were never solved and 0 always. Kept 2" in said
+    assert (status.value.code, "Passed" in said) == (0, True)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.name)

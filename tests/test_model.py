@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tiny import assert_close
 
 from jaxrl_llm import InputError, policies
-from jaxrl_llm.models import Config, Decoder, weights
+from jaxrl_llm.models import Config, Decoder, layout, tensors, weights
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -35,7 +35,8 @@ TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
 
 def load(folder, **fields):
     config = Config.from_hugging_face(json.loads((folder / "config.json").read_text()))
-    return policies.LanguageModel(params=weights.load(folder, config), config=config, **fields)
+    params = weights.load(folder, config, layout.placed_shapes(tensors.shapes(config), None))
+    return policies.LanguageModel(params=params, config=config, **fields)
 
 
 def logits(policy, tokens=TOKENS):
@@ -72,9 +73,13 @@ def test_logits_sampling_and_gradients_match_transformers(tmp_path, variant):
 
     signs = np.random.default_rng(0).normal(size=wanted.shape).astype("f")
     (wanted * torch.tensor(signs)).sum().backward()
-    theirs = {name: p.grad.numpy() for name, p in model.named_parameters()}
+    (tmp_path / "model.safetensors.index.json").unlink(missing_ok=True)
+    save_file(
+        {name: p.grad.numpy() for name, p in model.named_parameters()},
+        tmp_path / "model.safetensors",
+    )
     ours = jax.jit(jax.grad(lambda w: (policy.replace(params=w).score(rollout).logp * signs).sum()))
-    assert_close(ours(policy.params), weights.convert(policy.config, lambda n, _: theirs[n]), 3e-4)
+    assert_close(ours(policy.params), load(tmp_path).params, 3e-4)
 
 
 def test_p36_both_config_layouts_give_the_same_logits(tmp_path):
@@ -127,7 +132,7 @@ def test_bfloat16_computes_over_float32_weights(tmp_path):
         ({"drop": ["hidden_size"]}, "no 'hidden_size'"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "unknown tensors.*model.layers.1"),
-        ({"intermediate_size": 40}, r"gate_proj.weight is \(48, 32\), not \(40, 32\)"),
+        ({"intermediate_size": 40}, r"down_proj.weight is \(32, 48\), not \(32, 40\)"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
     ],
 )

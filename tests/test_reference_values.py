@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_llm import advantages, clipping, losses
+from jaxrl_llm import advantages, clipping, diagnostics, losses
 
 LINES = Path(__file__).with_name("reference_values.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]
@@ -102,7 +102,62 @@ def kl(inputs, params):
     }
 
 
+def gae(inputs, params):
+    token_rewards, values, mask = (inputs[x][None] for x in ("token_rewards", "values", "mask"))
+    outcome, kappa = jnp.round(token_rewards), params["length_alpha"]
+    lam = params["lambda_policy"] if kappa is None else advantages.adaptive_lambda(mask, kappa)
+    given = outcome.sum(-1), mask, values
+    options = {"gamma": params["gamma"], "token_penalty": outcome - token_rewards}
+    result = advantages.gae(*given, lam=lam, whitened=params["whiten_advantages"], **options)
+    returns = advantages.lambda_returns(*given, lam=params["lambda_value"], **options)
+    return {"token_advantages": result[0], "returns": returns[0], "lambdas": jnp.squeeze(lam)}
+
+
+def bounded_value(inputs, params):
+    bound = jax.vmap(jax.value_and_grad(partial(losses.bounded_value, **params)))
+    return dict(zip(("values", "grad_value_logits"), bound(inputs["value_logits"]), strict=True))
+
+
+def value_loss(inputs, params):
+    loss = losses.value(getattr(losses, params["aggregation"]), clip=params["value_clip"])
+    values = inputs.pop("values")
+    value, grad = jax.value_and_grad(lambda x: loss(values=x, **inputs))(values)
+    return {"loss": value, "grad_values": grad}
+
+
+def on_pairs(build):
+    """Each response's summed log-prob is spread evenly over its tokens."""
+
+    def run(inputs, params):
+        kinds = ["", "empty_"] if "empty_chosen_logp" in inputs else [""]
+
+        def arrays(sums):
+            def pairs(name, default):
+                sides = [[sums.get(k + name.format(x), default) for x in SIDES] for k in kinds]
+                return jnp.concatenate([jnp.stack(two, -1) for two in sides])[..., None]
+
+            lengths = pairs("{}_lengths", jnp.array([3, 5, 1]))
+            given = {"logp": pairs("{}_logp", None), "ref_logp": pairs("ref_{}_logp", jnp.ones(3))}
+            thinking = jnp.broadcast_to(jnp.arange(len(lengths))[:, None] < 3, lengths.shape[:2])
+            spread = {name: jnp.repeat(x / lengths, 25, -1) for name, x in given.items()}
+            return {"mask": jnp.arange(25) < lengths, "thinking": thinking, **spread}
+
+        loss = build(**params)
+        value, grads = jax.value_and_grad(lambda x: loss(**arrays(x)), allow_int=True)(inputs)
+        metrics = {k.replace("/", "_"): x for k, x in loss.metrics(**arrays(inputs)).items()}
+        return {"loss": value, **metrics, **{f"grad_{k}": grads[k] for k in grads if "logp" in k}}
+
+    return run
+
+
+SIDES = ("chosen", "rejected")
 RUNNERS = {
+    **{function.__name__: function for function in (gae, bounded_value, value_loss)},
+    **{name: on_pairs(getattr(losses, name)) for name in ("dpo", "simpo", "bvpo")},
+    "explained_variance": lambda x, _: {"explained_variance": diagnostics.explained_variance(**x)},
+    "bvpo_optimal_alpha": lambda x, _: dict(
+        zip(("alpha", "mse"), losses.optimal_alpha(**x), strict=True)
+    ),
     **{name: plain(name) for name in ("reinforce", "remax", "rloo", "grpo", "dr_grpo", "mo_grpo")},
     **{name: whitened(name) for name in ("reinforce_pp_baseline", "gdpo")},
     **{function.__name__: function for function in (reinforce_pp, bnpo, sas, clip_bounds, kl)},

@@ -1,23 +1,18 @@
 """One training step, on rollouts built by hand."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import tiny
-from tiny import assert_close
+from tiny import SGD, assert_close, take_step
 
 from jaxrl_llm import Method, Rollout, advantages, clipping, losses, methods
-from jaxrl_llm.training import collect, step
 from jaxrl_llm.training.batches import minibatch_indices
-from jaxrl_llm.training.settings import Settings
-from jaxrl_llm.training.state import initial
+from jaxrl_llm.training.state import Use
 
 AGGREGATIONS = [getattr(losses, name) for name in losses.__all__ if "token_" in name]
-SGD = {"optimizer": optax.sgd, "lr": 1.0, "max_grad_norm": None}
 LENGTHS = np.array([[1, 2], [30, 60], [60, 1], [2, 2]])
 
 
@@ -33,22 +28,6 @@ def rollout(policy):
     tokens, mask = rng.integers(0, 24, (4, 2, 60)), np.arange(60) < LENGTHS[..., None]
     made = Rollout(prompts, tokens, mask, None, LENGTHS < 60, rng.uniform(size=(4, 2, 1)))
     return jax.device_get(made._replace(logp=tiny.score(policy, made).logp))
-
-
-def take_step(method, policy, rollout, micro_batch=None, devices=1, steps=1):
-    """The change in the parameters, the last step's metrics and the final state."""
-    settings = Settings.checked(*rollout.finished.shape, micro_batch, {"data": devices})
-
-    @jax.jit
-    def run(policy, rollout):
-        pool = collect.pool(method, rollout, None, settings=settings)
-        update = partial(step.update, method, policy, pool=pool, settings=settings)
-        start = initial(method, policy, jnp.uint32(0), num_prompts=4)
-        state, metrics = jax.lax.scan(lambda now, _: update(now), start, length=steps)
-        change = jax.tree.map(jnp.subtract, state.params, start.params)
-        return change, jax.tree.map(lambda x: x[-1], metrics), state
-
-    return jax.device_get(run(policy, rollout))
 
 
 def whole_batch_descent(loss, policy, rollout, advantage):
@@ -86,7 +65,7 @@ def test_p17_micro_batches_and_devices_never_change_the_gradient(
 def test_minibatches_and_epochs_match_a_plain_loop(policy, rollout):
     method = methods.dr_grpo(**SGD | {"lr": 0.5}, minibatches=3, epochs=2)
     change, _, state = take_step(method, policy, rollout)
-    key = state.key(step.Use.SHUFFLE, 0)
+    key = state.key(Use.SHUFFLE, 0)
     updates, current = np.asarray(minibatch_indices(key, 4, 3, 2)), policy
     assert [sorted(epoch[epoch < 4]) for epoch in updates.reshape(2, -1)] == [[0, 1, 2, 3]] * 2
     for groups in updates:
@@ -166,3 +145,12 @@ def test_dapo_shapes_the_reward_by_length(policy, rollout):
     _, wanted = whole_batch_descent(method.loss, policy, rollout, advantages.grpo(shaped))
     change, metrics, _ = take_step(method, policy, rollout)
     assert_close((change, metrics["overlong_penalty"]), (wanted, -0.125))
+
+
+def test_rescoring_makes_the_first_ratio_1_whatever_the_sampler_recorded(policy, rollout):
+    rounded = rollout._replace(logp=rollout.logp + 0.01 * rollout.mask)
+    clipped = [
+        take_step(methods.gspo(minibatches=1, rescore=x), policy, rounded)[1]["clip_fraction"]
+        for x in (True, False)
+    ]
+    assert clipped[0] == 0 < clipped[1]

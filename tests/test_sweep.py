@@ -11,10 +11,9 @@ from scipy import stats
 from tiny import ONE, FirstToken, assert_close, untimed
 
 from jaxrl_llm import InputError, Method, Runs, advantages, losses, methods, sweep, tasks, train
-from jaxrl_llm.method import settings_of
+from jaxrl_llm.method import COUNTS, settings_of
 from jaxrl_llm.training import memory
 from jaxrl_llm.training.checks import rehearse
-from jaxrl_llm.training.settings import Settings
 
 TASK = FirstToken(size=8, hopeless=2)
 GRID = {"eps_high": [0.1, 0.2, 0.4], "lr": [0.03, 0.3]}
@@ -102,9 +101,9 @@ def test_a_diverging_lane_is_marked_and_leaves_the_others_untouched(tmp_path):
 @pytest.mark.parametrize("name", methods.__all__)
 def test_every_number_of_a_method_can_be_traced(name):
     recipe = getattr(methods, name)
-    default, settings = recipe(), Settings.checked(2, 2, None, ONE)
+    default = recipe()
     values = {key: getattr(default, key, None) for key in settings_of(recipe)}
-    counts = {"minibatches", "epochs", "sampling_rounds", "max_window", "optimizer", "weights"}
+    counts = {*COUNTS, "privileged", "max_window", "optimizer", "weights"}
     numbers = [
         key
         for key, value in (values | default.hyperparameters).items()
@@ -113,7 +112,7 @@ def test_every_number_of_a_method_can_be_traced(name):
 
     def trace(x):
         method = recipe(**dict.fromkeys(numbers, x))
-        rehearse(method, settings, 2)
+        rehearse(method, 2)
         optimizer = method._optimizer(method._rate(0))
         return optimizer.update(x, optimizer.init(x), x)[0]
 

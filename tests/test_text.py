@@ -10,10 +10,9 @@ import tiny
 from scipy import special
 from tiny import assert_close
 
-from jaxrl_llm import InputError, Rollout, policies, rewards, tasks
+from jaxrl_llm import InputError, Rollout, policies, tasks
 from jaxrl_llm.models import Decoder
 from jaxrl_llm.models.tokenizer import Tokenizer
-from jaxrl_llm.rewards import calling
 from jaxrl_llm.tasks.encoded import Encoded, bucket
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -114,47 +113,6 @@ def test_p16_a_prompt_one_token_too_long_is_dropped_and_counted(policy):
 def test_p49_buckets_are_few_and_capped():
     assert sorted({bucket(n, 300) for n in range(301)}) == [16, 32, 48, 64, 96, 128, 192, 256, 300]
     assert all(bucket(n, 300) >= n for n in range(301))
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "wanted"),
-    [
-        ("So she sold 72 clips.", "72", 1),
-        ("So she sold 27 clips.", "72", 0),
-        ("The total is $2,125.", "2125", 1),
-        (r"\boxed{27}", 27.0, 1),
-        (r"\boxed{0}", 0, 1),
-        (r"\boxed{0.00001}", 0.00001, 1),
-        (r"\boxed{2, 3}", [2, "3"], 1),
-        (r"\boxed{0.5}", r"\frac{1}{2}", 1),
-        (r"\boxed{1 - \sqrt{2}}", r"1 - \sqrt{2}", 1),
-        (r"\boxed{1}", r"1 - \sqrt{2}", 0),
-        ([{"role": "assistant", "content": "It is -3"}], "-3", 1),
-        ("", "4", 0),
-        ("4", None, None),
-    ],
-)
-def test_math_reward(completion, answer, wanted):
-    assert rewards.math([r"\boxed{4}"], [completion], [answer]) == [wanted]
-
-
-def test_an_unfinished_answer_earns_nothing_from_finished_math():
-    assert rewards.finished_math(["", ""], ["4", "4"], ["4", "4"], [True, False]) == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda completions: [1.0], "list of 2 numbers.*returned 1"),
-        (lambda completions: None, "returned None"),
-        (lambda completions: ["yes", "no"], "returned \\['yes'"),
-        (lambda completions: [1.0, float("inf")], "infinite"),
-        (lambda completions: 1 / 0, r"ZeroDivisionError.*test_text.py, line \d+"),
-    ],
-)
-def test_a_faulty_reward_is_explained(function, message):
-    with pytest.raises(InputError, match=message):
-        calling.call(function, {"completions": ["a", "b"]})
 
 
 def test_a_sum_must_be_worked_out_and_finished():

@@ -18,14 +18,19 @@ from jaxrl_llm.training import folder
 
 ALWAYS_LOGGED = {
     *("step", "reward", "loss", "grad_norm", "step_seconds", "length", "truncated", "entropy"),
-    *("kl_sampler", "clip_fraction", "dual_clip_fraction", "tied_groups", "advantage_mean"),
+    *("kl_sampler", "clip_fraction", "dual_clip_fraction", "advantage_mean"),
     *("advantage_std", "generated_tokens", "utilisation"),
 }
 PAPERS = {
     "bnpo": {"bnpo/alpha", "bnpo/variance", "bnpo/max_weight", "bnpo/p_0_to_0.2"},
     "dcpo": {"sas/visits", "sas/drift", "clip_fraction/q_under_0.01"},
     "dapo": {"shortfall", "sampling_rounds", "overlong_penalty"},
-    "grpo": {"kl_reference"},
+    "grpo": {"kl_reference", "tied_groups"},
+    "bpco": {
+        *("critic/explained_variance", "critic/explained_variance_of_return", "critic/loss"),
+        *("critic/value_min", "critic/outside_range", "critic/lambda", "advantage_max"),
+    },
+    "vapo": {"supervised/loss", "critic/memory_share"},
 }
 
 
@@ -34,8 +39,8 @@ def run(method, task=None, policy=None, **options):
     return train(method, policy or tiny.table(), task or FirstToken(size=8), **defaults | options)
 
 
-@pytest.mark.parametrize("name", methods.__all__)
-def test_every_method_learns_and_logs_its_diagnostics(name):
+@pytest.mark.parametrize("name", [x for x in methods.__all__ if not methods.named(x)().offline])
+def test_every_online_method_learns_and_logs_its_diagnostics(name):
     result = run(getattr(methods, name), steps=60)
     assert jax.nn.softmax(result.policy.params)[:, 1].mean() > 0.7
     assert set(result.metrics) >= ALWAYS_LOGGED | PAPERS.get(name, set())
@@ -172,8 +177,13 @@ def test_a_folder_notices_another_method_under_the_same_name(tmp_path):
         ("grpo", {"warmup_steps": None}, "warmup_steps must be a number"),
         ("grpo", {"optimizer": optax.sgd, "b1": 0.5}, "b1 belongs to AdamW"),
         (Method(advantages.grpo, losses.per_token(lambda logp: logp.mean())), {}, "each token"),
+        ("dpo", {"beta": -1}, "beta must be above 0"),
+        ("dpo", {"beta": None}, "beta must be a number"),
+        ("ppo", {"value_clip": "abc"}, "value_clip must be a number"),
+        ("grpo", {"out": "gs://bucket/run"}, "not a URL"),
+        ("grpo", {"sample_batch": 3}, "sample_batch must divide the 4 prompts"),
         (methods.grpo, {"steps": 0}, "steps must be"),
-        (methods.grpo, {"mesh": {"data": 64}}, "asks for 64 devices"),
+        (methods.grpo, {"mesh": {"data": 64}}, "has 64 devices"),
         (methods.mo_grpo, {"weights": [1, 2]}, "1 rewards but 2 weights"),
         (methods.dcpo, {"window": 40}, "max_window"),
         (methods.bnpo, {"task": FirstToken(size=8, scale=2.0)}, r"reward of 2 .* \[0.0, 1.0\]"),

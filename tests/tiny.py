@@ -1,15 +1,23 @@
 """Tiny random models, tokenizers and tasks for the tests."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 
 from jaxrl_llm import Prompts, Rollout, Scores
-from jaxrl_llm.models import Config, Decoder
+from jaxrl_llm.method import configure
+from jaxrl_llm.models import Config, Decoder, layout
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.tasks import DeviceTask
+from jaxrl_llm.training import collect, step
+from jaxrl_llm.training.settings import Settings
+from jaxrl_llm.training.state import initial
 
+SGD = {"optimizer": optax.sgd, "lr": 1.0, "max_grad_norm": None}
 ONE = {"data": 1}
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>"]
 TEMPLATE = (
@@ -112,6 +120,13 @@ class Table(Policy, kw_only=True):
         chosen = jax.vmap(lambda row, tokens: row[tokens])(logp, rollout.tokens)
         return Scores(chosen, entropy + 0 * chosen)
 
+    state_size = 2
+
+    def states(self, rollout):
+        later = jnp.arange(rollout.mask.shape[-1]) > 0
+        won = rollout.tokens[..., :1] == 1
+        return jnp.float32(jnp.stack([later & won, later & ~won], -1))
+
 
 class FirstToken(DeviceTask, kw_only=True):
     """Reward 1 for starting with token 1, except on the first `hopeless` prompts."""
@@ -138,3 +153,37 @@ def assert_close(got, wanted, tolerance=1e-5):
 
 def untimed(metrics):
     return {name: x for name, x in metrics.items() if "second" not in name}
+
+
+def take_step(method, policy, rollout, micro_batch=None, devices=1, steps=1):
+    """The change in the parameters, the last step's metrics and the final state."""
+    method = configure(method, prompts=len(rollout.mask), group=rollout.mask.shape[1])
+    mesh = devices if isinstance(devices, dict) else {"data": devices}
+    settings = Settings.checked(method, micro_batch, mesh)
+
+    @jax.jit
+    def run(policy, rollout):
+        pool = collect.pool(method, rollout)
+        update = partial(step.update, method, policy, pool=pool, settings=settings)
+        start = initial(method, policy, jnp.uint32(0), num_prompts=4)
+        state, metrics = jax.lax.scan(lambda now, _: update(now), start, length=steps)
+        change = jax.tree.map(jnp.subtract, state.params, start.params)
+        return change, jax.tree.map(lambda x: x[-1], metrics), state
+
+    with jax.set_mesh(settings.mesh):
+        placed = jax.device_put(policy, layout.shardings(policy, settings.mesh))
+        return jax.device_get(run(placed, rollout))
+
+
+_TURNS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+)
+THINKING = {
+    "qwen3": _TURNS
+    + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}",
+    "r1": _TURNS + "<think>\n{% endif %}",
+    "early r1": _TURNS + "{% endif %}",
+}
+"""Templates that treat traces as Qwen3's and R1-Distill's do, dropping them from past turns."""
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}

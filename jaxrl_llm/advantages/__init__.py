@@ -9,6 +9,7 @@ from jaxrl_llm.advantages.beta import BetaFit, bnpo, bnpo_fit
 from jaxrl_llm.advantages.group import dr_grpo, grpo, mo_grpo, reinforce, remax, rloo
 from jaxrl_llm.advantages.shaping import overlong_penalty, total, untied
 from jaxrl_llm.advantages.smoothed import History, Stateful, sas
+from jaxrl_llm.advantages.temporal import adaptive_lambda, gae, lambda_returns
 from jaxrl_llm.advantages.tokenwise import (
     gdpo,
     reinforce_pp,
@@ -21,11 +22,14 @@ __all__ = [
     "BetaFit",
     "History",
     "Stateful",
+    "adaptive_lambda",
     "bnpo",
     "bnpo_fit",
     "dr_grpo",
+    "gae",
     "gdpo",
     "grpo",
+    "lambda_returns",
     "mo_grpo",
     "overlong_penalty",
     "reinforce",

@@ -36,11 +36,17 @@ def reward_to_go(token_rewards: ArrayLike, mask: ArrayLike, gamma: Number = 1.0)
     return jnp.where(valid, jnp.moveaxis(returns, 0, -1), 0)
 
 
-def _graded(rewards: ArrayLike, mask: ArrayLike) -> Array:
+def graded(rewards: ArrayLike, mask: ArrayLike) -> Array:
     """`mask` without the responses whose reward is missing."""
     summed, valid = total(rewards), jnp.asarray(mask, bool)
     chex.assert_shape(valid, (*summed.shape, None))
     return valid & ~jnp.isnan(summed)[..., None]
+
+
+def token_rewards(rewards: ArrayLike, mask: Array) -> Array:
+    """Each response's total reward on its last valid token, and 0 elsewhere."""
+    last = mask & (mask.cumsum(-1) == mask.sum(-1, keepdims=True))
+    return jnp.where(last, total(rewards)[..., None], 0)
 
 
 def reinforce_pp(
@@ -55,17 +61,16 @@ def reinforce_pp(
 
     The reward sits on the last valid token. `token_penalty` `[P, G, T]` is taken from every token.
     """
-    valid = _graded(rewards, mask)
-    last = valid & (valid.cumsum(-1) == valid.sum(-1, keepdims=True))
-    token_rewards = jnp.where(last, total(rewards)[..., None], 0) - token_penalty
-    return whiten(reward_to_go(token_rewards, valid, gamma), valid, axis_name=axis_name)
+    valid = graded(rewards, mask)
+    returns = reward_to_go(token_rewards(rewards, valid) - token_penalty, valid, gamma)
+    return whiten(returns, valid, axis_name=axis_name)
 
 
 def reinforce_pp_baseline(
     rewards: ArrayLike, mask: ArrayLike, *, axis_name: str | None = None
 ) -> Array:
     """REINFORCE++ with a baseline: `whiten(R - group mean)` (2501.03262)."""
-    return whiten(dr_grpo(rewards)[..., None], _graded(rewards, mask), axis_name=axis_name)
+    return whiten(dr_grpo(rewards)[..., None], graded(rewards, mask), axis_name=axis_name)
 
 
 def gdpo(
@@ -79,4 +84,4 @@ def gdpo(
 ) -> Array:
     """GDPO: `whiten(sum_k weights[k] * z_k)` on rewards `[P, G, K]` (2601.05242)."""
     summed = mo_grpo(rewards, weights=weights, ddof=ddof, eps=eps, divide_by_sqrt_k=False)
-    return whiten(summed[..., None], _graded(rewards, mask), axis_name=axis_name)
+    return whiten(summed[..., None], graded(rewards, mask), axis_name=axis_name)

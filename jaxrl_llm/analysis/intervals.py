@@ -1,8 +1,106 @@
 """Means with confidence intervals."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import xarray as xr
-from scipy import stats
+from scipy import optimize, special, stats
+
+_Z = float(stats.norm.ppf(0.975))
+
+
+class Estimate(NamedTuple):
+    """A mean, its standard error and that error's degrees of freedom."""
+
+    mean: float
+    error: float
+    freedom: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        half = self.error * float(stats.t.ppf(0.975, self.freedom))
+        return self.mean - half, self.mean + half
+
+    @property
+    def detectable(self) -> float:
+        """The true mean for which the interval would exclude zero four times in five."""
+        return self.error * float(stats.t.ppf([0.975, 0.8], self.freedom).sum())
+
+
+def wilson(shares: np.ndarray) -> tuple[float, float]:
+    """Wilson's 95% interval for the mean of scores from 0 to 1, one for each problem.
+
+    Scores between 0 and 1 vary less than coins do, and count as that many more problems. Adding a
+    quarter to both spreads keeps that number finite when every score is the same.
+    """
+    count, mean = len(shares), shares.mean()
+    effective = count * (count * mean * (1 - mean) + 0.25) / (count * shares.var() + 0.25)
+    pull = _Z**2 / effective
+    half = np.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
+    low, high = (mean + pull / 2 + np.array([-half, half])) / (1 + pull)
+    return float(np.clip(low, 0, mean)), float(np.clip(high, mean, 1))
+
+
+def _unseen(values: np.ndarray, reach: float) -> float:
+    """The sum of squares to allow for a rare value, `reach` away, when most values are the same."""
+    unusual = len(values) - np.unique(values.round(9), return_counts=True)[1].max()
+    return float((_Z * (reach or 1)) ** 2 / (1 + unusual) ** 2)
+
+
+def over_problems(values: np.ndarray, reach: float) -> Estimate:
+    """Student's estimate of a mean, with one more square so that few changes prove little.
+
+    `reach` is the range of the scores behind `values`, which may be their differences.
+    """
+    count, squares = len(values), (values - values.mean()) ** 2
+    total = squares.sum() + max(squares.max(), _unseen(values, reach))
+    return Estimate(float(values.mean()), float(np.sqrt(total / count / (count - 1))), count - 1)
+
+
+def over_seeds_and_problems(terms: Sequence[np.ndarray], reach: float) -> Estimate:
+    """The sum of the means of `[seeds, problems]` tables that share problems but not seeds.
+
+    With one problem this is Student's estimate for one table and Welch's for two. More problems
+    add the variance over problems that is common to all seeds.
+    """
+    by_problem = np.sum([table.mean(0) for table in terms], 0)
+    problems, seeded = len(by_problem), [table for table in terms if len(table) > 1]
+    variances = np.array([table.mean(1).var(ddof=1) / len(table) for table in seeded])
+    freedoms, common = np.array([len(table) - 1 for table in seeded]), 0.0
+    if problems > 1:
+        residuals = [table - table.mean(0) - table.mean(1)[:, None] for table in seeded]
+        counted = sum(x.var() / (len(x) - 1) / (problems - 1) for x in residuals)
+        common = max(0, over_problems(by_problem, reach).error ** 2 - counted)
+    total = variances.sum() + common
+    if total <= (1e-9 * (reach or 1)) ** 2:
+        return over_problems(np.full(freedoms.min() + 1, by_problem.mean()), reach)
+    # The reciprocals of the seeds' and the problems' freedoms are weighted by their variances.
+    doubt = (variances**2 / freedoms).sum() / (variances.sum() or 1) + common / max(problems - 1, 1)
+    return Estimate(float(by_problem.mean()), float(np.sqrt(total)), float(total / doubt))
+
+
+def at_equal_length(wins: np.ndarray, longer: np.ndarray) -> tuple[float, tuple[float, float]]:
+    """Fit `logit(win) = a + b tanh(longer / std)`, for the win rate `sigmoid(a)`.
+
+    Returns that rate and a 95% sandwich interval.
+    A light win and loss at each extreme of length keep the fit finite when length decides all.
+    """
+    lengths = np.append(np.tanh(longer / (longer.std() or 1)), [-1, -1, 1, 1])
+    x, y = np.stack([np.ones_like(lengths), lengths], 1), np.append(wins, [0, 1, 0, 1])
+    weights = np.append(np.ones(len(wins)), [0.25] * 4)
+
+    def residuals(fit: np.ndarray) -> np.ndarray:
+        return np.asarray(weights * (y - special.expit(x @ fit)))
+
+    def curvature(fit: np.ndarray) -> np.ndarray:
+        return np.asarray(x.T * weights * special.expit(x @ fit) * special.expit(-x @ fit) @ x)
+
+    fit = optimize.root(lambda fit: -residuals(fit) @ x, np.zeros(2), jac=curvature).x
+    influence = residuals(fit) * np.linalg.solve(curvature(fit), x.T)[0]
+    half = _Z * np.sqrt((influence**2 / weights).sum())
+    low, rate, high = special.expit(fit[0] + np.array([-half, 0, half])).tolist()
+    return rate, (low, high)
 
 
 def over_seeds(values: xr.DataArray) -> xr.Dataset:

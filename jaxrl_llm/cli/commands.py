@@ -1,58 +1,108 @@
-"""What each command calls. Whatever is cheap to check comes before the model is loaded."""
+"""What train, sweep and plan call. Whatever is cheap to check comes before a model is loaded."""
 
 import datetime
-import os
 from pathlib import Path
+from typing import Any
 
 import jax
-import platformdirs
 
 import jaxrl_llm
-from jaxrl_llm.cli import inputs, values
-from jaxrl_llm.cli.flags import Sweep, Train
+from jaxrl_llm.cli import inputs, launch, values
+from jaxrl_llm.cli.flags import Plan, Sweep, Train
 from jaxrl_llm.errors import require
-from jaxrl_llm.method import configure
+from jaxrl_llm.method import Method, configure
+from jaxrl_llm.training import hosts
 from jaxrl_llm.training.checks import rehearse
+from jaxrl_llm.training.drivers import check_task
 from jaxrl_llm.training.grid import Grid
 from jaxrl_llm.training.progress import Progress
-from jaxrl_llm.training.settings import Settings, require_counts, require_seed
+from jaxrl_llm.training.run import check_schedule
+from jaxrl_llm.training.settings import Settings, require_counts
 
 
 def _new_folder(name: str) -> Path:
     return Path("runs") / f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
 
 
-def _train(flags: Train, progress: Progress) -> None:
-    task, mesh = inputs.task(flags), values.mesh(flags.mesh)
-    steps = inputs.steps(flags, task)
-    require_counts(steps=steps, checkpoint_every=flags.checkpoint_every)
-    require_seed(flags.seed)
-    sizes = Settings.checked(flags.prompts, flags.group, flags.micro_batch, mesh)
+def _method(flags: Train) -> Method:
     with values.blaming([flags.method]):
-        method = configure(values.method(flags.method), **inputs.method_settings(flags))
-        rehearse(method, sizes, len(task.reward_names))
-    policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder(method.name)
-    progress.say(f"Training with {method.name} into {out}")
-    names = ("prompts", "group", "seed", "micro_batch", "checkpoint_every")
-    options = {name: getattr(flags, name) for name in names}
-    recipe = inputs.at_task_rate(flags, method, method)
-    jaxrl_llm.train(recipe, policy, task, steps=steps, mesh=mesh, out=out, **options)
+        return configure(values.method(flags.method), **inputs.method_settings(flags))
+
+
+def train(flags: Train) -> None:
+    launch.join_hosts(flags)
+    method, mesh, progress = _method(flags), values.mesh(flags.mesh), Progress()
+    with hosts.together():
+        task = inputs.task(flags, method.offline)
+    names = ("seed", "checkpoint_every", "eval_every", "eval_samples", "track")
+    options: dict[str, Any] = {name: getattr(flags, name) for name in names}
+    options["steps"] = inputs.steps(flags, task)
+    check_schedule(task, **options)
+    Settings.checked(method, flags.micro_batch, mesh, flags.sample_batch)
+    with values.blaming([flags.method]):
+        check_task(method, task)
+        rehearse(method, len(task.reward_names))
+    out = hosts.gather(flags.out or _new_folder(method.name))[0]
+    options |= {"micro_batch": flags.micro_batch, "sample_batch": flags.sample_batch}
+    with launch.explained():
+        with hosts.together():
+            policy = inputs.policy(flags, task, progress, mesh)
+        progress.say(f"Training with {method.name} into {out}")
+        recipe = inputs.at_task_rate(flags, method, method)
+        jaxrl_llm.train(recipe, policy, task, mesh=mesh, out=out, donate=True, **options)
     progress.say(f"Done. The report is {out / 'report.html'}")
 
 
-def _sweep(flags: Sweep, progress: Progress) -> None:
-    task, settings = inputs.task(flags), inputs.method_settings(flags)
-    steps = inputs.steps(flags, task)
-    require_counts(steps=steps, max_lanes=flags.max_lanes)
+def plan(flags: Plan) -> int:
+    """The exit status is 1 if the set-up that was given, or else every one tried, does not fit."""
+    require(flags.task in (None, "arithmetic"), "A plan is for a language model. Remove --task.")
+    options = inputs.model_options(flags)
+    sizes = {
+        name: options.pop(name)
+        for name in ("max_prompt_tokens", "max_new_tokens", "lora_rank")
+        if name in options
+    }
+    options.pop("lora_alpha", None)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what has no device
+    tried = jaxrl_llm.plan(
+        _method(flags),
+        flags.model,
+        flags.topology,
+        mesh=values.mesh(flags.mesh),
+        micro_batch=flags.micro_batch,
+        sample_batch=flags.sample_batch,
+        rewards=len(flags.reward) or 1,
+        policy_options=options,
+        **sizes,
+    )
+    print(*tried, sep="\n", end="\n" * bool(tried))
+    if not (tried and tried[-1].fits):
+        print(
+            f"Found nothing that fits {flags.topology}. Use a larger slice, LoRA or shorter "
+            "lengths, and a number of prompts that the chips divide."
+        )
+        return 1
+    print(f"Train with: {str(tried[-1]).splitlines()[0]}")
+    return int(bool(flags.mesh) and not tried[0].fits)
+
+
+def sweep(flags: Sweep) -> None:
+    settings, progress = inputs.method_settings(flags), Progress()
     axes = values.assignments("--grid", [text for given in flags.grid for text in given])
     grid = {name: values.literals(text) for name, text in axes.items()}
     require("method" not in grid, "To compare methods, list them: jaxrl-llm sweep grpo bnpo ...")
     names = [name for given in flags.methods for name in given.split(",")]
-    settings |= {"prompts": flags.prompts, "group": flags.group}
     with values.blaming(names):
         recipes = [values.method(name) for name in names]
         layout = Grid.checked(recipes, grid, flags.seeds, settings)
-        programs = layout.programs(flags.micro_batch, len(task.reward_names))
+        programs = layout.programs(flags.micro_batch, None)
+        task = inputs.task(flags, all(program.example.offline for program in programs))
+        steps = inputs.steps(flags, task)
+        require_counts(steps=steps, max_lanes=flags.max_lanes)
+        for program in programs:
+            check_task(program.example, task)
+            rehearse(program.example, len(task.reward_names))
     examples = {id(program.recipe): program.example for program in programs}
     recipes = [inputs.at_task_rate(flags, recipe, examples[id(recipe)]) for recipe in recipes]
     policy, out = inputs.policy(flags, task, progress), flags.out or _new_folder("sweep")
@@ -62,17 +112,10 @@ def _sweep(flags: Sweep, progress: Progress) -> None:
         recipes, policy, task, steps=steps, grid=grid, keep_policies=False, out=out, **settings
     )
     titles = {"reward": "Reward over the last tenth of the steps", "held_out": "Held-out reward"}
+    if "data_reward" in runs.metrics or "preferred" in runs.metrics:
+        titles["reward"] = "Fit to the training responses over the last tenth of the steps"
+    titles["monitor/reward"] = "The policy's own reward over the last tenth of the steps"
     for metric in (name for name in titles if name in runs.metrics):
         print(f"{titles[metric]} (mean and 95% interval over seeds):")
         print(runs.summary(metric).to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
     progress.say(f"Done. {out} holds results.csv, curves.png and grid.png")
-
-
-def run(flags: Train | Sweep) -> None:
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl_llm"))
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(flags, Train):
-        _train(flags, Progress())
-    else:
-        _sweep(flags, Progress())

@@ -6,35 +6,36 @@ from typing import Annotated, Literal
 
 import tyro
 
-Repeated = Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="FILE.py:NAME")]
+from jaxrl_llm.cli.data import Source
+from jaxrl_llm.cli.rewards import Grading
 
 
 @dataclass(kw_only=True)
-class Common:
+class Common(Grading, Source):
     """The flags of every command that trains."""
 
     task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
     """A built-in task. All but arithmetic, the default, bring their own small policy."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face Hub id or a folder: Qwen2, Qwen2.5, Qwen3 or Llama."""
-    data: Path | None = None
-    """JSON Lines with a prompt, question or problem, and perhaps an answer. Without it: sums."""
-    held_out: Path | None = None
-    """A file like --data, answered greedily before and after training."""
-    reward: Repeated = field(default_factory=list)
-    """A function in TRL's signature, or math (the default) or finished-math. Repeat for several."""
-    monitor: Repeated = field(default_factory=list)
-    """A function like --reward that is logged and never trained on."""
+    """A Hugging Face Hub id, a model's folder or a run's: Qwen2, Qwen2.5, Qwen3(-MoE) or Llama."""
+    data: str | None = None
+    """A file, a folder or a Hub id of prompts or preference pairs. Without it: sums."""
+    held_out: str | None = None
+    """Data like --data, or a number of its prompts to set aside, scored before and after."""
+    held_out_split: str | None = None
+    """The split to hold out, of --held-out or else of --data."""
+    held_out_references: str | None = None
+    """Like --references, for --held-out."""
     chat: bool = False
     """Send text in a `prompt` column as a user's message. Without this it is sent as it is."""
     system: str | None = None
     """A system message for every prompt that has none."""
     steps: int | None = None
     """Rollouts to train on: by default 20, or 200 with a small policy."""
-    prompts: int = 4
-    """Prompts in a rollout."""
-    group: int = 8
-    """Responses to each prompt."""
+    prompts: int | None = None
+    """Prompts in a rollout: by default 4, or 32 with a critic."""
+    group: int | None = None
+    """Responses to each prompt: by default 8, 1 with a critic, or 5 to pick a pair from."""
     lr: float | None = None
     """The learning rate: by default the method's 1e-6, or one that suits the built-in task."""
     minibatches: int | None = None
@@ -55,8 +56,12 @@ class Common:
     """Sample among this many likeliest tokens."""
     top_p: float | None = None
     """Sample among the likeliest tokens that hold this much probability."""
+    thinking: bool = True
+    """--no-thinking ends each prompt with an empty trace, for Qwen3 and R1-Distill."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The type to compute in: by default float32 on a CPU and bfloat16 elsewhere."""
+    attention: Literal["plain", "cudnn", "splash"] | None = None
+    """The attention kernel: by default a fused one on an accelerator in bfloat16."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
@@ -74,16 +79,56 @@ class Train(Common):
     """
 
     method: tyro.conf.Positional[str] = "grpo"
-    """bnpo, dcpo, mo-grpo, grpo, dr-grpo, dapo, gdpo, gspo, cispo, dppo, rloo, remax, reinforce,
-    reinforce-pp, reinforce-pp-baseline, or FILE.py:NAME for your own."""
+    """bnpo, dcpo, mo-grpo, bpco, bvpo, or a baseline: grpo, dr-grpo, dapo, gdpo, gspo, cispo, dppo,
+    rloo, remax, reinforce, reinforce-pp, reinforce-pp-baseline, ppo, decoupled-ppo, vapo, dpo,
+    simpo, sft. Or FILE.py:NAME for your own."""
     mesh: str | None = None
-    """data=N spreads the prompts over N devices: by default all that it can."""
+    """Sizes of the axes data, fsdp, expert and tensor, as in fsdp=8,tensor=2: by default data."""
+    sample_batch: int | None = None
+    """The most prompts to sample at once, over all devices. Lower it to save memory."""
+    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
+    """Host 0's address, for several hosts that are not a TPU pod or a Slurm job."""
+    hosts: int | None = None
+    """With --coordinator: how many hosts there are."""
+    host_id: int | None = None
+    """With --coordinator: this host's number, from 0."""
     seed: int = 0
     """Fixes the order of the prompts and every random draw."""
     checkpoint_every: int | None = None
     """Steps between checkpoints: by default 20 with a language model. The last is saved too."""
     out: Path | None = None
     """The run folder: by default a new one under runs/. The same folder resumes its run."""
+    eval_every: int | None = None
+    """Steps between held-out evaluations, besides those at the start and the end."""
+    eval_samples: int = 0
+    """Responses to draw for each held-out prompt, for avg@k, pass@k and majority vote."""
+    track: tyro.conf.UseAppendAction[list[Literal["tensorboard", "wandb"]]] = field(
+        default_factory=list
+    )
+    """Send the metrics there too. Repeat for both."""
+
+    def run(self) -> int | None:
+        from jaxrl_llm.cli import commands
+
+        commands.train(self)
+        return None
+
+
+@dataclass(kw_only=True)
+class Plan(Train):
+    """Compile a training command for a TPU slice, without one, and find a set-up that fits it.
+
+    Example: jaxrl-llm plan bnpo --model Qwen/Qwen2.5-Math-1.5B --prompts 32 --group 16
+    --max-new-tokens 3072 --topology v5e:4x4
+    """
+
+    topology: str
+    """The slice, such as v5e:4x4, v6e:8x8 or v5p:4x4x4."""
+
+    def run(self) -> int:
+        from jaxrl_llm.cli import commands
+
+        return commands.plan(self)
 
 
 @dataclass(kw_only=True)
@@ -109,3 +154,8 @@ class Sweep(Common):
     """The memory to use on each device: by default 70 percent of what is free."""
     out: Path | None = None
     """The folder for results.csv and the plots: by default a new one under runs/."""
+
+    def run(self) -> None:
+        from jaxrl_llm.cli import commands
+
+        commands.sweep(self)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrl_llm import policies, tasks
 from jaxrl_llm.cli import values
+from jaxrl_llm.cli.data import Source
 from jaxrl_llm.cli.flags import Common
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method, Recipe, configure
@@ -21,9 +22,13 @@ _RATES = {
 }
 _MODEL_FLAGS = (
     *("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype"),
-    *("lora_rank", "lora_alpha"),
+    *("lora_rank", "lora_alpha", "thinking", "attention"),
 )
-_TEXT_FLAGS = ("model", "held_out", "reward", "monitor", "chat", "system", *_MODEL_FLAGS)
+_DATA_FLAGS = (
+    *(field.name for field in dataclasses.fields(Source)),
+    *("held_out", "held_out_split", "held_out_references"),
+)
+_TEXT_FLAGS = ("model", "reward", "monitor", "judge", "chat", "system", *_DATA_FLAGS, *_MODEL_FLAGS)
 
 
 def _built_in(flags: Common) -> str | None:
@@ -31,7 +36,8 @@ def _built_in(flags: Common) -> str | None:
     return None if flags.data else flags.task or "arithmetic"
 
 
-def task(flags: Common) -> Any:
+def task(flags: Common, offline: bool = False) -> Any:
+    """An `offline` method learns from the data's own responses, unless a reward is named."""
     name = _built_in(flags)
     if name and name != "arithmetic":
         for flag in _TEXT_FLAGS:
@@ -41,27 +47,32 @@ def task(flags: Common) -> Any:
                 "policy and rewards. Remove one of the two.",
             )
         return getattr(tasks, name.replace("-", "_"))()
-    options: dict[str, Any] = {"monitors": [values.reward(text) for text in flags.monitor]}
-    if flags.reward:
-        options["rewards"] = [values.reward(text) for text in flags.reward]
+    options: dict[str, Any] = {"monitors": flags.monitor_functions()}
+    if rewards := flags.reward_functions():
+        options["rewards"] = rewards
     if flags.system is not None:
         options["system"] = flags.system
     if flags.data is None:
-        require(flags.held_out is None, "--held-out needs --data. The sums bring their own.")
+        for flag in _DATA_FLAGS:
+            require(getattr(flags, flag) is None, f"--{flag.replace('_', '-')} needs --data.")
         return dataclasses.replace(tasks.arithmetic(), **options)
-    return tasks.from_file(flags.data, held_out=flags.held_out, chat=flags.chat or None, **options)
+    options |= flags.options() | {name: getattr(flags, name) for name in _DATA_FLAGS[-3:]}
+    if flags.held_out and flags.held_out.isdecimal():
+        options["held_out"] = int(flags.held_out)
+    return tasks.from_file(flags.data, chat=flags.chat or None, offline=offline, **options)
 
 
-def policy(flags: Common, task: Any, progress: Progress) -> Any:
+def model_options(flags: Common) -> dict[str, Any]:
+    return {name: x for name in _MODEL_FLAGS if (x := getattr(flags, name)) is not None}
+
+
+def policy(flags: Common, task: Any, progress: Progress, mesh: Any = None) -> Any:
     if isinstance(task, tasks.DeviceTask):
         progress.say(f"Preparing the policy for {flags.task} ...")
         return task.policy()  # type: ignore[attr-defined]
     progress.say(f"Loading {flags.model} ...")
-    given = {
-        name: getattr(flags, name) for name in _MODEL_FLAGS if getattr(flags, name) is not None
-    }
     defaults: dict[str, Any] = {} if flags.data else {"max_new_tokens": _SUMS_TOKENS}
-    return policies.language_model(flags.model, **defaults | given)
+    return policies.language_model(flags.model, mesh=mesh, **defaults | model_options(flags))
 
 
 def steps(flags: Common, task: Any) -> int:
@@ -71,9 +82,7 @@ def steps(flags: Common, task: Any) -> int:
 
 def method_settings(flags: Common) -> dict[str, Any]:
     settings = {k: values.literal(v) for k, v in values.assignments("--set", flags.set).items()}
-    for name in ("prompts", "group"):
-        require(name not in settings, f"Give {name} by --{name}, not by --set.")
-    for name in ("lr", "minibatches", "epochs"):
+    for name in ("prompts", "group", "lr", "minibatches", "epochs"):
         if getattr(flags, name) is not None:
             require(name not in settings, f"Give {name} by --{name} or by --set, not both.")
             settings[name] = getattr(flags, name)

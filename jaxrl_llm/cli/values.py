@@ -1,4 +1,4 @@
-"""Turn the text of a flag into what it names: a method, a reward function, a number."""
+"""Turn the text of a flag into what it names: a method, a function, a number."""
 
 import ast
 import contextlib
@@ -12,10 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxrl_llm import methods, rewards
+from jaxrl_llm import methods
 from jaxrl_llm.errors import InputError, require, summarise
 from jaxrl_llm.method import Method, Recipe
-from jaxrl_llm.rewards.calling import RewardFunction
 
 
 @functools.cache
@@ -76,18 +75,6 @@ def method(text: str) -> Recipe:
     return found
 
 
-def reward(text: str) -> RewardFunction:
-    """A built-in reward's name, or FILE.py:NAME."""
-    name = text.replace("-", "_")
-    require(
-        ".py" in text or name in rewards.__all__,
-        f"Unknown reward {text!r}. Use FILE.py:NAME, or one of: "
-        f"{', '.join(rewards.__all__).replace('_', '-')}.",
-    )
-    function: RewardFunction = _from_file(text) if ".py" in text else getattr(rewards, name)
-    return function
-
-
 def literal(text: str) -> Any:
     """A number, a list, true, false or none; anything else stays text."""
     text = text.strip()
@@ -116,9 +103,9 @@ def assignments(flag: str, texts: Sequence[str]) -> dict[str, str]:
 
 
 def mesh(text: str | None) -> dict[str, int] | None:
-    """Axis sizes, written as `data=2`."""
+    """Axis sizes, written as `data=2,fsdp=4`."""
     if text is None:
         return None
     sizes = assignments("--mesh", text.split(","))
-    require(all(x.strip().isdecimal() for x in sizes.values()), "Write --mesh as in data=2.")
+    require(all(x.strip().isdecimal() for x in sizes.values()), "Write --mesh as in data=2,fsdp=4.")
     return {axis: int(size) for axis, size in sizes.items()}

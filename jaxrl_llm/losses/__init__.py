@@ -11,14 +11,19 @@ from jaxrl_llm.losses.aggregation import (
     seq_sum_token_mean,
     token_mean,
 )
-from jaxrl_llm.losses.algebra import Loss, per_token
+from jaxrl_llm.losses.algebra import Loss, per_pair, per_token
+from jaxrl_llm.losses.preferences import bvpo, dpo, optimal_alpha, simpo, supervised
 from jaxrl_llm.losses.regularisers import entropy, k1, k2, k3, kl
 from jaxrl_llm.losses.surrogates import cispo, clipped, dppo, gspo, policy_gradient, ratio
+from jaxrl_llm.losses.values import bounded_value, value
 
 __all__ = [
     "Loss",
+    "bounded_value",
+    "bvpo",
     "cispo",
     "clipped",
+    "dpo",
     "dppo",
     "entropy",
     "gspo",
@@ -26,6 +31,8 @@ __all__ = [
     "k2",
     "k3",
     "kl",
+    "optimal_alpha",
+    "per_pair",
     "per_token",
     "policy_gradient",
     "ratio",
@@ -33,5 +40,8 @@ __all__ = [
     "seq_mean_token_sum",
     "seq_mean_token_sum_norm",
     "seq_sum_token_mean",
+    "simpo",
+    "supervised",
     "token_mean",
+    "value",
 ]

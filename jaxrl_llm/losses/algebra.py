@@ -1,54 +1,17 @@
-"""What a loss is: a weighted sum of per-token terms."""
+"""What a loss is: a weighted sum of terms, each with a value for every token."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_llm import _by_name
-from jaxrl_llm._stats import Number, divide, is_zero
-from jaxrl_llm.errors import require
-from jaxrl_llm.losses.aggregation import Aggregation, token_mean
-
-
-class Tally(NamedTuple):
-    """A mean in the making. Tallies of micro-batches add up to the whole batch's."""
-
-    total: Array
-    tokens: Array
-
-    @classmethod
-    def of(cls, values: Array, where: Array) -> "Tally":
-        return cls(jnp.where(where, values, 0).sum(dtype=float), where.sum(dtype=float))
-
-    def mean(self) -> Array:
-        return divide(self.total.sum(), self.tokens.sum())
-
-
-class _Term(NamedTuple):
-    function: Callable[..., Any]
-    aggregation: Aggregation | None
-    scale: Number
-
-
-def _masked(inputs: Mapping[str, Any], mask: Array) -> dict[str, Array]:
-    """Per-token inputs with 0 at masked positions, so that nothing there reaches a gradient."""
-    clean = {"mask": mask}
-    for name, value in inputs.items():
-        x = jnp.asarray(value, float)
-        if name == "advantages" and x.ndim == mask.ndim - 1:
-            x = x[..., None]
-        else:
-            chex.assert_equal_shape([x, mask], custom_message=f"{name} must match mask")
-        if name in ("advantages", "old_logp", "ref_logp"):
-            x = jax.lax.stop_gradient(x)
-        clean[name] = jnp.where(mask, x, 0)
-    return clean
+from jaxrl_llm._stats import Number, is_zero
+from jaxrl_llm.losses.aggregation import Aggregation, seq_mean_token_mean, token_mean
+from jaxrl_llm.losses.terms import Tally, Term, masked
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +21,7 @@ class Loss:
     A term with no aggregation of its own takes the first one in the sum, or else `token_mean`.
     """
 
-    _terms: tuple[_Term, ...]
+    _terms: tuple[Term, ...]
     __array_ufunc__ = None  # so that `numpy_number * loss` reaches `__rmul__`
 
     def __add__(self, other: "Loss") -> "Loss":
@@ -78,24 +41,56 @@ class Loss:
     def __sub__(self, other: "Loss") -> "Loss":
         return self + -other
 
+    def where(self, condition: Callable[..., Array], name: str = "") -> "Loss":
+        """This loss on the tokens for which `condition` holds. Its denominators count no others.
+
+        `condition` names inputs that are fixed before the update, such as `rewards` or
+        `advantages`. A `name` goes before the names of the loss's metrics.
+        """
+        return Loss(
+            tuple(
+                term._replace(conditions=(*term.conditions, condition), name=name or term.name)
+                for term in self._terms
+            )
+        )
+
     @property
-    def _active(self) -> list[_Term]:
+    def _active(self) -> list[Term]:
         return [term for term in self._terms if not is_zero(term.scale)]
+
+    @property
+    def _pairwise(self) -> bool:
+        return any(term.pairwise for term in self._active)
+
+    def _rescaled(self, scales: Any) -> "Loss":
+        """The active terms, with `scales` in place of their own."""
+        own = iter(scales)
+        return Loss(
+            tuple(t if is_zero(t.scale) else t._replace(scale=next(own)) for t in self._terms)
+        )
 
     @property
     def inputs(self) -> set[str]:
         """The names of the arrays that this loss reads. A term scaled by a plain 0 reads none."""
-        return {name for term in self._active for name in _by_name.parameters(term.function)}
+        return {name for term in self._active for name in term.inputs}
 
     def weights(
-        self, mask: ArrayLike, *, norm_length: Number | None = None, axis_name: str | None = None
+        self,
+        mask: ArrayLike,
+        *,
+        norm_length: Number | None = None,
+        axis_name: str | None = None,
+        **inputs: ArrayLike,
     ) -> list[Array]:
-        """Each term's token weights. Compute them on the whole batch, then slice them with it."""
+        """Each term's token weights. Compute them on the whole batch, then slice them with it.
+
+        `inputs` are those that a condition of `where` names.
+        """
         default = next((t.aggregation for t in self._terms if t.aggregation), token_mean)
         context = {"norm_length": norm_length, "axis_name": axis_name}
-        valid = jnp.asarray(mask, bool)
+        clean = masked(inputs, jnp.asarray(mask, bool))
         return [
-            term.scale * _by_name.call(term.aggregation or default, context, valid)
+            term.scale * _by_name.call(term.aggregation or default, context, term.covered(clean))
             for term in self._active
         ]
 
@@ -103,21 +98,12 @@ class Loss:
         self, weights: Sequence[Array], mask: Array, inputs: Mapping[str, Any]
     ) -> tuple[Array, dict[str, Tally]]:
         """The part of the loss that these rows hold, and their metrics."""
-        clean = _masked(inputs, mask)
-        loss, tallies = jnp.zeros(()), {}
+        clean = masked(inputs, mask)
+        loss, tallies = jnp.zeros(()), dict[str, Tally]()
         for term, weight in zip(self._active, weights, strict=True):
-            result = _by_name.call(term.function, clean)
-            values, metrics = result if isinstance(result, tuple) else (result, {})
-            require(
-                jnp.shape(values) in (mask.shape, (*mask.shape[:-1], 1)),
-                f"The loss term {_by_name.name_of(term.function)} returned shape "
-                f"{jnp.shape(values)}. Return a value for each token, {mask.shape}, and leave "
-                "the averaging to the aggregation.",
-            )
-            loss += (weight * jnp.where(mask, values, 0)).sum()
-            for name, metric in metrics.items():
-                metric, where = metric if isinstance(metric, tuple) else (metric, True)
-                tallies[name] = Tally.of(metric, mask & where)
+            values, own = term.evaluate(clean)
+            loss += (weight * values).sum()
+            tallies |= own
         return loss, tallies
 
     def __call__(
@@ -126,15 +112,15 @@ class Loss:
         mask: ArrayLike,
         weights: Sequence[Array] | None = None,
         axis_name: str | None = None,
-        **inputs: ArrayLike,
+        **inputs: Any,
     ) -> Array:
-        """The scalar to minimise. Inputs are `[..., T]` like `mask`; `advantages` may omit T."""
-        weights = self.weights(mask, axis_name=axis_name) if weights is None else weights
+        """The scalar to minimise. Inputs are `[..., T]` like `mask`, or one for each response."""
+        weights = self.weights(mask, axis_name=axis_name, **inputs) if weights is None else weights
         return self._evaluate(weights, jnp.asarray(mask, bool), inputs)[0]
 
-    def metrics(self, *, mask: ArrayLike, **inputs: ArrayLike) -> dict[str, Array]:
-        """The terms' diagnostics, such as `clip_fraction`, as means over valid tokens."""
-        _, tallies = self._evaluate(self.weights(mask), jnp.asarray(mask, bool), inputs)
+    def metrics(self, *, mask: ArrayLike, **inputs: Any) -> dict[str, Array]:
+        """The terms' diagnostics, such as `clip_fraction`, as means over valid tokens or pairs."""
+        _, tallies = self._evaluate(self.weights(mask, **inputs), jnp.asarray(mask, bool), inputs)
         return {name: tally.mean() for name, tally in tallies.items()}
 
 
@@ -142,8 +128,18 @@ def per_token(function: Callable[..., Any], aggregation: Aggregation | None = No
     """Make a loss of a function that gives each token's term.
 
     The function names what it reads: any of `logp`, `old_logp`, `ref_logp`, `advantages`,
-    `entropy` and `mask`, each `[..., T]` and 0 where masked. It returns the terms, or
+    `rewards`, `entropy` and `mask`, each `[..., T]` and 0 where masked. It returns the terms, or
     `(terms, metrics)` with a dict of per-token arrays whose means are logged. A metric given as
     `(array, where)` is averaged over those tokens only.
     """
-    return Loss((_Term(function, aggregation, 1.0),))
+    return Loss((Term(function, aggregation),))
+
+
+def per_pair(function: Callable[..., Any]) -> Loss:
+    """Make a loss on `[pairs, 2, T]`, the chosen response first, that is a mean over pairs.
+
+    The function names any of `logp`, `old_logp` and `ref_logp`, each summed over the response,
+    and `lengths`, all `[pairs, 2]`. It returns `[pairs]`, perhaps with a dict of such metrics.
+    A pair with an empty side is left out.
+    """
+    return Loss((Term(function, seq_mean_token_mean, pairwise=True),))

@@ -1,4 +1,4 @@
-"""The Flax decoder for Qwen2, Qwen2.5, Qwen3 and Llama, and its Hugging Face import."""
+"""The Flax decoder for Qwen2, Qwen2.5, Qwen3, Qwen3-MoE and Llama."""
 
 from jaxrl_llm.models.config import Config
 from jaxrl_llm.models.decoder import Decoder

@@ -7,10 +7,11 @@ from typing import Any
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models.rope import Rope
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _UNSUPPORTED = {
     "use_sliding_window": "sliding-window attention",
     "mlp_bias": "biases in the MLP",
+    "mlp_only_layers": "layers without experts",
     "quantization_config": "quantised weights",
 }
 
@@ -33,6 +34,9 @@ class Config:
     out_bias: bool = False
     qk_norm: bool = False
     tied: bool = True
+    experts: int = 0  # each is an MLP of mlp_width
+    active_experts: int = 0
+    normalise_gates: bool = True
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
@@ -40,8 +44,8 @@ class Config:
         kind = config.get("model_type")
         require(
             kind in _ARCHITECTURES,
-            f"The architecture {kind!r} is not supported. Use a Qwen2, Qwen2.5, Qwen3 or Llama "
-            f"model (model_type {', '.join(_ARCHITECTURES)}).",
+            f"The architecture {kind!r} is not supported. Use a Qwen2, Qwen2.5, Qwen3, "
+            f"Qwen3-MoE or Llama model (model_type {', '.join(_ARCHITECTURES)}).",
         )
         for key, feature in _UNSUPPORTED.items():
             require(
@@ -50,13 +54,15 @@ class Config:
             )
         activation = config.get("hidden_act", "silu")
         require(activation == "silu", f"hidden_act must be silu, not {activation!r}.")
+        require(config.get("decoder_sparse_step", 1) == 1, "Every layer must have experts.")
         try:
+            sparse = kind == "qwen3_moe"
             heads, width = config["num_attention_heads"], config["hidden_size"]
             bias = kind != "qwen2" and config.get("attention_bias", False)
             return cls(
                 vocab_size=config["vocab_size"],
                 width=width,
-                mlp_width=config["intermediate_size"],
+                mlp_width=config["moe_intermediate_size" if sparse else "intermediate_size"],
                 layers=config["num_hidden_layers"],
                 heads=heads,
                 kv_heads=config.get("num_key_value_heads") or heads,
@@ -66,7 +72,10 @@ class Config:
                 rope=Rope.from_hugging_face(config),
                 qkv_bias=kind == "qwen2" or bias,
                 out_bias=bias,
-                qk_norm=kind == "qwen3",
+                qk_norm=kind in ("qwen3", "qwen3_moe"),
+                experts=config.get("num_local_experts") or config["num_experts"] if sparse else 0,
+                active_experts=config["num_experts_per_tok"] if sparse else 0,
+                normalise_gates=not sparse or config.get("norm_topk_prob", False),
                 tied=config.get("tie_word_embeddings", False),
             )
         except KeyError as key:

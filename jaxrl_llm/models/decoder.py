@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import flax.linen as nn
@@ -9,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.models import attention
+from jaxrl_llm.models import attention, fused, layout
 from jaxrl_llm.models.attention import Cache, KeysValues
 from jaxrl_llm.models.config import Config
 from jaxrl_llm.models.layers import INIT, Block, Norm
 
 
 class Decoder(nn.Module):
-    """Qwen2, Qwen2.5, Qwen3 or Llama. The parameters of `layers` are stacked on a first axis.
+    """Qwen2, Qwen2.5, Qwen3, Qwen3-MoE or Llama. The parameters of `layers` are stacked.
 
     `Decoder(config).apply({"params": params}, tokens)` gives logits `[batch, length, vocabulary]`.
     The backward pass keeps each projection's output and recomputes the rest; with `remat` it
@@ -26,6 +27,7 @@ class Decoder(nn.Module):
     config: Config
     dtype: Any = jnp.float32
     remat: bool = False
+    kernel: fused.Attention = "plain"
 
     def setup(self) -> None:
         c = self.config
@@ -47,7 +49,10 @@ class Decoder(nn.Module):
 
     def output_weights(self) -> Array:
         """The output head `[vocabulary, width]`."""
-        return self.head.astype(self.dtype)
+        return layout.as_weights({"head": self.head.astype(self.dtype)}, gathered=True)["head"]
+
+    def _embed(self, tokens: Array) -> Array:
+        return layout.by_prompt(self.embedding[tokens].astype(self.dtype), None, "tensor")
 
     def read(
         self, prompt: Array, prompt_mask: Array, responses: Array | None = None
@@ -62,16 +67,25 @@ class Decoder(nn.Module):
             later = prompt_mask.sum(-1, keepdims=True) + jnp.tile(jnp.arange(length), group)
             tokens = jnp.concatenate([prompt, responses.reshape(len(prompt), -1)], 1)
             positions = jnp.concatenate([positions, later], 1)
-        attend = partial(attention.packed, prompt_mask=prompt_mask.astype(bool), group=group)
+        packed = (
+            attention.packed
+            if self.kernel == "plain"
+            else partial(fused.packed, kernel=self.kernel)
+        )
+        attend = partial(packed, prompt_mask=prompt_mask.astype(bool), group=group)
         rotation = self.config.rope.rotation(positions, self.config.head_dim)
-        x, memory = self.layers(self.embedding[tokens].astype(self.dtype), rotation, attend)
-        return self.norm(x), memory
+        x, memory = self.layers(self._embed(tokens), rotation, attend)
+        return layout.by_prompt(self.norm(x)), memory
 
     def unstack(self) -> list[Any]:
-        """Each layer's variables in the compute type, to be sliced once and not at every token."""
+        """Each layer's variables, sliced, cast and gathered once and not at every token."""
+
+        def cast(path: Any, x: Array) -> Array:
+            return x.astype(self.dtype) if x.ndim > 1 and path[-1].key != "router" else x
+
         stacked = {name: tree["layers"] for name, tree in self.variables.items()}
-        cast = jax.tree.map(lambda x: x.astype(self.dtype) if x.ndim > 2 else x, stacked)
-        return [jax.tree.map(lambda x, i=i: x[i], cast) for i in range(self.config.layers)]
+        layers = (jax.tree.map(itemgetter(i), stacked) for i in range(self.config.layers))
+        return [layout.as_weights(jax.tree.map_with_path(cast, x), gathered=True) for x in layers]
 
     def step(
         self,
@@ -91,7 +105,7 @@ class Decoder(nn.Module):
             attend = partial(attention.cached, prompt_mask=prompt_mask, cache=cache, index=index)
             return block.apply(variables, x, rotation, attend)
 
-        x, written = self.embedding[tokens].astype(self.dtype), []
+        x, written = self._embed(tokens), []
         for variables, cache in zip(layers, caches, strict=True):
             x, cache = layer(variables, cache, x)
             written.append(cache)

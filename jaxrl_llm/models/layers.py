@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.models import layout
 from jaxrl_llm.models.config import Config
+from jaxrl_llm.models.experts import Experts
 from jaxrl_llm.models.rope import rotate
 
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
@@ -25,8 +27,10 @@ class Linear(nn.Module):
     def __call__(self, x: Array) -> Array:
         weight = self.param("weight", INIT, (*self.features, x.shape[-1]))
         # With more than two axes, XLA's CPU backend would transpose the weight on every call.
-        matrix = weight.astype(x.dtype).reshape(-1, x.shape[-1])
-        y = jnp.einsum("...i,oi->...o", x, matrix).reshape(*x.shape[:-1], *self.features)
+        # Flattening would move the parts of a weight that is spread along its features.
+        flat = layout.sizes().get("tensor", 1) == 1
+        matrix = (weight.reshape(-1, x.shape[-1]) if flat else weight).astype(x.dtype)
+        y = jnp.tensordot(x, matrix, (-1, -1)).reshape(*x.shape[:-1], *self.features)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, self.features).astype(x.dtype)
         return y
@@ -46,7 +50,7 @@ class Norm(nn.Module):
 
 
 class Block(nn.Module):
-    """Grouped-query attention and a gated MLP. `attend` decides which tokens see which."""
+    """Grouped-query attention and a gated MLP or experts. `attend` decides who sees whom."""
 
     config: Config
 
@@ -57,6 +61,13 @@ class Block(nn.Module):
         adapter = jax.tree.map(lambda w: w.astype(x.dtype), self.get_variable("lora", name))
         return y + (x @ adapter["a"].T @ adapter["b"].T).reshape(y.shape)
 
+    def _mlp(self, x: Array) -> Array:
+        both = Linear((2, self.config.mlp_width), name="gate_up")(x)
+        both = layout.by_prompt(both, None, None, "tensor")
+        gate = self._adapted("gate", x, both[..., 0, :])
+        h = nn.silu(gate) * self._adapted("up", x, both[..., 1, :])
+        return self._adapted("down", h, Linear((self.config.width,), name="down")(h))
+
     @nn.compact
     def __call__(
         self, x: Array, rotation: tuple[Array, Array], attend: Attend
@@ -64,8 +75,8 @@ class Block(nn.Module):
         c = self.config
         # Each key-value head sits beside its query heads, so one axis splits all three.
         shape = (c.kv_heads, c.heads // c.kv_heads + 2, c.head_dim)
-        h = Norm(c.norm_eps, name="attention_norm")(x)
-        qkv = Linear(shape, c.qkv_bias, name="qkv")(h)
+        h = layout.by_prompt(Norm(c.norm_eps, name="attention_norm")(x))
+        qkv = layout.by_prompt(Linear(shape, c.qkv_bias, name="qkv")(h), None, "tensor")
         q = self._adapted("q", h, qkv[..., :-2, :])
         k, v = self._adapted("k", h, qkv[..., -2, :]), self._adapted("v", h, qkv[..., -1, :])
         if c.qk_norm:
@@ -74,11 +85,6 @@ class Block(nn.Module):
         h = h.reshape(*x.shape[:2], c.heads * c.head_dim)
         x += self._adapted("o", h, Linear((c.width,), c.out_bias, name="out")(h))
 
-        h = Norm(c.norm_eps, name="mlp_norm")(x)
-        both = Linear((2, c.mlp_width), name="gate_up")(h)
-        gate, up = (
-            self._adapted("gate", h, both[..., 0, :]),
-            self._adapted("up", h, both[..., 1, :]),
-        )
-        h = nn.silu(gate) * up
-        return x + self._adapted("down", h, Linear((c.width,), name="down")(h)), memory
+        h = layout.by_prompt(Norm(c.norm_eps, name="mlp_norm")(x))
+        x += Experts(c, name="experts")(h) if c.experts else self._mlp(h)
+        return layout.by_prompt(x, None, "tensor"), memory

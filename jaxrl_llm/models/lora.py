@@ -22,10 +22,10 @@ def init(c: Config, rank: int, seed: int) -> dict[str, Any]:
         "k": (c.width, keys),
         "v": (c.width, keys),
         "o": (queries, c.width),
-        "gate": (c.width, c.mlp_width),
-        "up": (c.width, c.mlp_width),
-        "down": (c.mlp_width, c.width),
     }
+    if not c.experts:
+        wide = c.width, c.mlp_width
+        sizes |= {"gate": wide, "up": wide, "down": wide[::-1]}
     rng = np.random.default_rng(seed)
     return {
         name: {

@@ -8,8 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.experimental.multihost_utils import process_allgather
 
+from jaxrl_llm.errors import InputError
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
+
+
+def _glimpse(x: Any) -> bytes:
+    """A corner of an array, which is enough to tell two models apart."""
+    corner = x[(slice(4),) * (x.ndim - 1) + (slice(256),)] if np.ndim(x) else x
+    spread = not getattr(corner, "is_fully_addressable", True)
+    return np.asarray(
+        process_allgather(corner, tiled=True) if spread else corner, np.float32
+    ).tobytes()
+
+
+def digest(tree: Any) -> str:
+    return hashlib.sha256(b"".join(map(_glimpse, jax.tree.leaves(tree)))).hexdigest()[:16]
 
 
 class Policy(struct.PyTreeNode, kw_only=True):
@@ -32,6 +47,22 @@ class Policy(struct.PyTreeNode, kw_only=True):
         """The log-probs of a rollout's tokens, and the entropies, differentiable in `params`."""
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
+    def states(self, rollout: Rollout) -> Array:
+        """What the network knows before each token, `[P, G, T, state_size]`. Only a critic asks.
+
+        The critic is a linear head on the `states` of its own copy of `params`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define states")
+
+    @property
+    def state_size(self) -> int:
+        raise InputError(f"For a critic, {type(self).__name__} must define states and state_size.")
+
+    @property
+    def _state_params(self) -> Any:
+        """The part of `params` that `states` reads."""
+        return self.params
+
     @property
     def vocabulary(self) -> int:
         """How many different tokens there are. Only `exact_gradient` asks."""
@@ -43,9 +74,8 @@ class Policy(struct.PyTreeNode, kw_only=True):
 
     def describe(self) -> dict[str, Any]:
         """The settings to record in a run folder. A run resumes only if they are unchanged."""
-        glimpses = (np.asarray(jnp.ravel(x)[:4096]).tobytes() for x in jax.tree.leaves(self))
         return {
             "policy": type(self).__name__,
-            "starting_policy": hashlib.sha256(b"".join(glimpses)).hexdigest()[:16],
+            "starting_policy": digest(self),
             "max_new_tokens": self.max_new_tokens,
         }

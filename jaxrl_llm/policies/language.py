@@ -1,5 +1,7 @@
 """A language model as a policy."""
 
+import dataclasses
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -10,17 +12,25 @@ from flax import struct
 from jax import Array
 
 from jaxrl_llm._stats import Number
-from jaxrl_llm.errors import require
-from jaxrl_llm.models import Config, Decoder, hub, lora, weights
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.models import Config, Decoder, export, layout, lora
+from jaxrl_llm.models.fused import Attention
 from jaxrl_llm.models.tokenizer import Tokenizer
-from jaxrl_llm.policies.base import Policy
+from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.sampling.choice import choose, tempered
 from jaxrl_llm.sampling.generate import generate
-from jaxrl_llm.sampling.score import score
+from jaxrl_llm.sampling.score import score, states
 
 _static = partial(struct.field, pytree_node=False)
 _STORED_BYTES = 2**31  # activations that a training pass may keep before layers are recomputed
+
+
+def prompt_limit(config: Config, given: int | None, new: int) -> int:
+    """The longest prompt: by default 1,024 tokens, or what the context has room for."""
+    limit = given or max(1, min(1024, config.context - new))
+    _check_context(config, limit, new)
+    return limit
 
 
 def _check_context(config: Config, prompt: int, new: int) -> None:
@@ -46,13 +56,16 @@ class LanguageModel(Policy, kw_only=True):
     top_p: Number | None = None
     top_k: int | None = _static(default=None)
     max_prompt_tokens: int | None = _static(default=None)
+    thinking: bool = _static(default=True)
     dtype: str = _static(default="float32")
+    attention: Attention = _static(default="plain")
     name: str = _static(default="")
+    base_name: str = _static(default="")  # where the weights under any adapters came from
     base: Any = None  # the frozen weights, when `params` are LoRA adapters
     lora_alpha: float | None = _static(default=None)
 
     def with_lora(self, rank: int, alpha: float | None = None, seed: int = 0) -> "LanguageModel":
-        """Freeze the weights and train an adapter on each of every layer's seven projections.
+        """Freeze the weights and train an adapter on each projection, apart from experts'.
 
         An adapter adds `alpha / rank * B A x`, and `alpha` is twice the rank by default.
         """
@@ -70,11 +83,13 @@ class LanguageModel(Policy, kw_only=True):
     def _temper(self, logits: Array) -> Array:
         return tempered(logits, self.temperature, self.vocabulary)
 
-    def _recompute_layers(self, rollout: Rollout) -> bool:
+    def _decoder(self, rollout: Rollout) -> Decoder:
+        """A decoder for training passes, which recomputes its layers if they are large."""
         c, (prompts, group, length) = self.config, rollout.tokens.shape
-        prompt = rollout.prompts.tokens.shape[1]
+        tokens = prompts * (rollout.prompts.tokens.shape[1] + group * length)
         per_token = 2 * (c.width + c.mlp_width) + (c.heads + 2 * c.kv_heads) * c.head_dim
-        return 4 * per_token * c.layers * prompts * (prompt + group * length) > _STORED_BYTES
+        stored = 4 * per_token * c.layers * tokens / math.prod(layout.sizes().values())
+        return Decoder(c, self.dtype, stored > _STORED_BYTES, self.attention)
 
     def sample(
         self, prompts: Prompts, key: Array, group: int, greedy: Array | bool = False
@@ -87,7 +102,7 @@ class LanguageModel(Policy, kw_only=True):
             return choose(own_key, self._temper(logits), best, self.top_k, self.top_p)
 
         return generate(
-            Decoder(self.config, self.dtype),
+            Decoder(self.config, self.dtype, kernel=self.attention),
             self._variables,
             prompts,
             pick,
@@ -97,8 +112,19 @@ class LanguageModel(Policy, kw_only=True):
         )
 
     def score(self, rollout: Rollout) -> Scores:
-        decoder = Decoder(self.config, self.dtype, remat=self._recompute_layers(rollout))
-        return score(decoder, self._variables, rollout, self._temper)
+        return score(self._decoder(rollout), self._variables, rollout, self._temper)
+
+    def states(self, rollout: Rollout) -> Array:
+        headless = dataclasses.replace(self.config, tied=True)
+        return states(self._decoder(rollout).clone(config=headless), self._variables, rollout)
+
+    @property
+    def state_size(self) -> int:
+        return self.config.width
+
+    @property
+    def _state_params(self) -> Any:
+        return {name: x for name, x in self.params.items() if name != "head"}
 
     @property
     def vocabulary(self) -> int:
@@ -107,71 +133,43 @@ class LanguageModel(Policy, kw_only=True):
     def ends(self, prompts: Prompts, tokens: Array) -> Array:
         return jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32))
 
+    def export(
+        self,
+        folder: str | Path,
+        *,
+        adapter: bool = False,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+    ) -> None:
+        """Write a new folder that transformers loads, with the tokenizer and chat template.
+
+        LoRA adapters are merged into the weights, or with `adapter` saved alone, for PEFT.
+        """
+        require(dtype in ("float32", "bfloat16"), "dtype must be float32 or bfloat16.")
+        require(self.lora_alpha or not adapter, f"{self.name} has no LoRA adapters to export.")
+        if self.tokenizer is None:
+            raise InputError("Only a model from policies.language_model can be exported.")
+        source, alpha = self.tokenizer.folder, self.lora_alpha
+        require(
+            not (adapter and Path(self.base_name, "checkpoints").is_dir()),
+            f"These adapters belong to the weights of the run {self.base_name}, which PEFT cannot "
+            "load. Export the merged model.",
+        )
+        with export.staged(Path(folder).expanduser(), source) as out:
+            if alpha is None:
+                export.write_model(out, source, self.config, self.params, None, 0, dtype)
+            elif adapter:
+                export.write_adapter(out, self.base_name, self.params, alpha, dtype)
+            else:
+                scale = alpha / lora.rank_of(self.params)
+                export.write_model(out, source, self.config, self.base, self.params, scale, dtype)
+
     def describe(self) -> dict[str, Any]:
         names = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
         rank = None if self.base is None else lora.rank_of(self.params)
-        adapters = {"lora_rank": rank, "lora_alpha": self.lora_alpha}
-        own = {name: getattr(self, name) for name in names}
+        adapters = {
+            "lora_rank": rank,
+            "lora_alpha": self.lora_alpha,
+            "frozen_weights": rank and digest(self.base),
+        }
+        own = {name: getattr(self, name) for name in (*names, "thinking")}
         return {"model": self.name} | own | adapters | super().describe()
-
-
-def language_model(
-    model: str | Path,
-    *,
-    max_new_tokens: int = 256,
-    max_prompt_tokens: int | None = None,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    dtype: Literal["float32", "bfloat16"] | None = None,
-    lora_rank: int | None = None,
-    lora_alpha: float | None = None,
-) -> LanguageModel:
-    """Load a Qwen2, Qwen2.5, Qwen3 or Llama model. Every setting is checked before the weights.
-
-    Args:
-        model: A Hugging Face Hub id, or a folder with a config, a tokenizer and safetensors.
-        max_new_tokens: The longest response, its stop token included.
-        max_prompt_tokens: Longer prompts are dropped and counted. By default 1,024, or what the
-            context has room for.
-        temperature: Of both sampling and training; 0 takes the likeliest token. The checkpoint's
-            own generation settings are ignored, apart from its stop ids.
-        top_k: Sample among this many likeliest tokens.
-        top_p: Sample among the likeliest tokens that hold this much probability.
-        dtype: The type to compute in: by default float32 on a CPU and bfloat16 elsewhere.
-            The weights themselves are always float32.
-        lora_rank: Train LoRA adapters of this rank and leave the weights frozen.
-        lora_alpha: See `LanguageModel.with_lora`.
-    """
-    counts = {"max_new_tokens": max_new_tokens, "max_prompt_tokens": max_prompt_tokens}
-    for name, count in (counts | {"top_k": top_k}).items():
-        require(count is None or count >= 1, f"{name} must be 1 or more, not {count}.")
-    require(0 <= temperature < float("inf"), f"temperature must be 0 or more, not {temperature}.")
-    require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
-    require(dtype in (None, "float32", "bfloat16"), "dtype must be float32 or bfloat16.")
-    if (lora_rank, lora_alpha) != (None, None):
-        lora.check(lora_rank, lora_alpha)
-    folder = hub.fetch(model, hub.SETTINGS)
-    config = Config.from_hugging_face(hub.read_json(folder / "config.json"))
-    max_prompt_tokens = max_prompt_tokens or max(1, min(1024, config.context - max_new_tokens))
-    _check_context(config, max_prompt_tokens, max_new_tokens)
-    tokenizer = Tokenizer(folder)
-    require(
-        tokenizer.size <= config.vocab_size,
-        f"The tokenizer has {tokenizer.size} ids but the model only {config.vocab_size}. "
-        "Use the tokenizer that belongs to this model.",
-    )
-    policy = LanguageModel(
-        params=weights.load(hub.fetch(model, hub.WEIGHTS), config),
-        config=config,
-        tokenizer=tokenizer,
-        stop_ids=tokenizer.stop_ids,
-        max_new_tokens=max_new_tokens,
-        max_prompt_tokens=max_prompt_tokens,
-        temperature=float(temperature),
-        top_k=top_k,
-        top_p=None if top_p == 1 else top_p,
-        dtype=dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"),
-        name=str(folder.resolve()) if Path(model).expanduser().is_dir() else str(model),
-    )
-    return policy.with_lora(lora_rank, lora_alpha) if lora_rank else policy

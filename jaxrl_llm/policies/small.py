@@ -24,10 +24,14 @@ def init_layers(sizes: Sequence[int], seed: int) -> Layers:
     return [{"weight": jnp.float32(w), "bias": jnp.zeros(w.shape[1], jnp.float32)} for w in weights]
 
 
-def _perceptron(layers: Layers, x: Array) -> Array:
+def _hidden(layers: Layers, x: Array) -> Array:
     for layer in layers[:-1]:
         x = jnp.tanh(x @ layer["weight"] + layer["bias"])
-    return x @ layers[-1]["weight"] + layers[-1]["bias"]
+    return x
+
+
+def _perceptron(layers: Layers, x: Array) -> Array:
+    return _hidden(layers, x) @ layers[-1]["weight"] + layers[-1]["bias"]
 
 
 def _pick(key: Array, logits: Array, shape: tuple[int, ...], greedy: Array) -> Array:
@@ -71,6 +75,36 @@ class Choices(Policy, kw_only=True):
         scores = categorical_scores(self.logits(rollout.prompts.ids)[:, None], rollout.tokens)
         return Scores(*(jnp.where(rollout.mask, x, 0) for x in scores))
 
+    @property
+    def state_size(self) -> int:
+        return len(self.params[-1]["weight"]) + 5
+
+    def states(self, rollout: Rollout) -> Array:
+        """The last hidden layer, the share of the response left, and two views of its prospects.
+
+        One view believes the network about which tokens are right. The other believes the prompt's
+        tokens after the first, which are a hint at the response, and is 0 without them.
+        """
+        ids, hint = rollout.prompts.ids, rollout.prompts.tokens[:, 1:]
+        chances = jax.nn.softmax(self.logits(ids))
+        written = jax.nn.one_hot(rollout.tokens, self.vocabulary)
+        left = 1 - jnp.arange(written.shape[2]) / self.lengths[ids, None, None]
+
+        def prospects(belief: Array) -> list[Array]:
+            """The chances that the tokens so far are right, and that the whole response will be."""
+            past = (belief[:, None] * written).sum(-1)
+            future = jnp.where(left > 0, (belief * chances).sum(-1)[:, None], 1)
+            so_far = jnp.pad(past[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=1).cumprod(2)
+            whole = so_far * jax.lax.cumprod(future, 2, reverse=True)
+            return [4 * x - 2 for x in (so_far, whole)]  # a head learns from -2 to 2 much sooner
+
+        shape = rollout.tokens.shape
+        hinted = prospects(jax.nn.one_hot(hint, self.vocabulary)) if hint.size else [0.0, 0.0]
+        summaries = [jnp.broadcast_to(x, shape) for x in (left, *prospects(chances), *hinted)]
+        hidden = _hidden(self.params, self.features[ids])[:, None, None]
+        hidden = jnp.broadcast_to(hidden, (*shape, hidden.shape[-1]))
+        return jnp.concatenate([hidden, jnp.stack(summaries, -1)], -1)
+
 
 class Controller(Policy, kw_only=True):
     """A network that acts in a simulation for `max_new_tokens` steps. An action is a token.
@@ -101,3 +135,10 @@ class Controller(Policy, kw_only=True):
 
     def score(self, rollout: Rollout) -> Scores:
         return categorical_scores(_perceptron(self.params, rollout.observations), rollout.tokens)
+
+    @property
+    def state_size(self) -> int:
+        return len(self.params[-1]["weight"])
+
+    def states(self, rollout: Rollout) -> Array:
+        return _hidden(self.params, rollout.observations)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm._stats import all_lanes
+from jaxrl_llm.models import layout
 from jaxrl_llm.models.attention import Cache, KeysValues
 from jaxrl_llm.models.decoder import Decoder, logits
 from jaxrl_llm.rollout import Prompts, Rollout
@@ -19,25 +21,12 @@ class _Progress(NamedTuple):
     rollout: Rollout
 
 
-@jax.custom_batching.custom_vmap
-def _all_lanes(flags: Array) -> Array:
-    """`flags.all()`, taken over vmapped lanes too.
-
-    A loop whose condition differs between lanes would copy its whole cache at every token.
-    """
-    return flags.all()
-
-
-@_all_lanes.def_vmap
-def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _all_lanes(flags), False
-
-
 def _caches(prompt: KeysValues, group: int, length: int) -> list[Cache]:
     """A cache for each layer, from the layers' stacked prompt keys and values."""
     _, prompts, heads, _, size = prompt.keys.shape
     empty = jnp.zeros((prompts, heads, group, length, size), prompt.keys.dtype)
-    return [Cache(KeysValues(k, v), KeysValues(empty, empty)) for k, v in zip(*prompt, strict=True)]
+    caches = [Cache(KeysValues(*kv), KeysValues(empty, empty)) for kv in zip(*prompt, strict=True)]
+    return layout.by_prompt(caches, "tensor")
 
 
 def generate(
@@ -64,7 +53,7 @@ def generate(
     layers, head = run(Decoder.unstack), run(Decoder.output_weights)
 
     def unfinished(now: _Progress) -> Array:
-        return (now.position < length) & ~_all_lanes(now.rollout.finished)
+        return (now.position < length) & ~all_lanes(now.rollout.finished)
 
     def extend(now: _Progress) -> _Progress:
         t, previous, caches, rollout = now

@@ -1,5 +1,6 @@
 """The training pass: log-probs and entropies of sampled tokens, with each prompt run once."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.models import layout
 from jaxrl_llm.models.decoder import Decoder, logits
 from jaxrl_llm.rollout import Rollout, Scores
 
-_CHUNK_LOGITS = 2**26  # 256 MiB of float32
+_CHUNK_LOGITS = 2**26  # 256 MiB of float32 on each device
 
 
 def categorical_scores(logits: Array, tokens: Array) -> Scores:
@@ -42,21 +44,32 @@ def in_chunks(
     return Scores(*(x.swapaxes(0, 1).reshape(prompts, -1)[:, :length] for x in parts))
 
 
-def score(
-    decoder: Decoder, variables: Any, rollout: Rollout, temper: Callable[[Array], Array]
-) -> Scores:
-    """Score a rollout under the logits that `temper` makes of the decoder's."""
+def states(decoder: Decoder, variables: Any, rollout: Rollout) -> Array:
+    """The hidden state `[P, G, T, width]` from which each token was drawn."""
     prompts, tokens = rollout.prompts, jnp.where(rollout.mask, rollout.tokens, 0)
     count, group, length = tokens.shape
     last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (count, group, 1))
     inputs = jnp.concatenate([last, tokens[..., :-1]], -1)
-    bound = decoder.bind(variables)
-    hidden, _ = bound.read(prompts.tokens[:, :-1], prompts.mask[:, :-1], inputs)
-    head = bound.output_weights()
+    hidden, _ = decoder.bind(variables).read(prompts.tokens[:, :-1], prompts.mask[:, :-1], inputs)
+    return hidden[:, -group * length :].reshape(count, group, length, -1)
+
+
+def score(
+    decoder: Decoder, variables: Any, rollout: Rollout, temper: Callable[[Array], Array]
+) -> Scores:
+    """Score a rollout under the logits that `temper` makes of the decoder's."""
+    hidden, head = states(decoder, variables, rollout), decoder.bind(variables).output_weights()
+    count, width = len(hidden), hidden.shape[-1]
+
+    def of_chunk(states: Array, chosen: Array) -> Scores:
+        return categorical_scores(
+            temper(layout.by_prompt(logits(states, head), None, "tensor")), chosen
+        )
+
     scores = in_chunks(
-        lambda states, chosen: categorical_scores(temper(logits(states, head)), chosen),
-        hidden[:, -group * length :],
-        tokens.reshape(count, -1),
-        chunk=max(1, _CHUNK_LOGITS // (count * len(head))),
+        of_chunk,
+        hidden.reshape(count, -1, width),
+        jnp.where(rollout.mask, rollout.tokens, 0).reshape(count, -1),
+        chunk=max(1, _CHUNK_LOGITS * math.prod(layout.sizes().values()) // (count * len(head))),
     )
-    return Scores(*(jnp.where(rollout.mask, x.reshape(tokens.shape), 0) for x in scores))
+    return Scores(*(jnp.where(rollout.mask, x.reshape(rollout.mask.shape), 0) for x in scores))

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxrl_llm.errors import InputError
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout
 
@@ -34,6 +35,24 @@ class DeviceTask(struct.PyTreeNode, kw_only=True):
     def monitor(self, policy: Policy, rollout: Rollout) -> dict[str, Array]:
         """Scalars to log under `monitor/` and never train on, from the policy that sampled."""
         return {}
+
+    def privileged_prompts(self, ids: Array) -> Prompts:
+        """The prompts with whatever only a privileged critic may see."""
+        raise InputError(
+            f"The task {type(self).__name__} has nothing privileged to show a critic. "
+            "Define privileged_prompts, or leave privileged off."
+        )
+
+    def empty_trace_prompts(self, ids: Array) -> Prompts:
+        """The prompts with a trace that is already closed."""
+        raise InputError(
+            f"This method needs a policy that writes traces, and the task {type(self).__name__} "
+            "has none. Use the task running-sum, define empty_trace_prompts, or use dpo."
+        )
+
+    def trace_lengths(self, rollout: Rollout) -> Array | None:
+        """The value for `Rollout.trace_lengths`."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """The settings to record in a run folder. A run resumes only if they are unchanged."""

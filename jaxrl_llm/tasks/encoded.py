@@ -1,4 +1,4 @@
-"""A text task as one model sees it: token arrays on the way in, graded text on the way out."""
+"""A text task as one model sees it: token arrays on the way in, text on the way out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.models.tokenizer import Prompt, Tokenizer
+from jaxrl_llm.models.tokenizer import CLOSE, OPEN, Prompt, Tokenizer
 from jaxrl_llm.policies import LanguageModel, Policy
-from jaxrl_llm.rewards import calling
-from jaxrl_llm.rewards.calling import RewardFunction
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks.text import Row, TextTask, columns_of
 
@@ -20,7 +18,18 @@ def bucket(length: int, limit: int) -> int:
     return min(max(1, -(-length // step)) * step, limit)
 
 
-def _render(task: TextTask, prompt: Prompt, tokenizer: Tokenizer) -> Prompt:
+def padded(table: Sequence[np.ndarray], ids: np.ndarray, limit: int, at_least: int = 1) -> Prompts:
+    """The prompts numbered `ids` in `table`, padded on the left to a bucket."""
+    chosen = [table[i] for i in ids.flat]
+    width = bucket(max(at_least, *map(len, chosen)), limit)
+    tokens = np.stack([np.pad(x, (width - len(x), 0)) for x in chosen])
+    mask = np.stack([np.arange(width) >= width - len(x) for x in chosen])
+    arrays: Any = ids.astype(np.int32), *(x.reshape(*ids.shape, -1) for x in (tokens, mask))
+    return Prompts(*arrays)
+
+
+def render(task: TextTask, prompt: Prompt, tokenizer: Tokenizer) -> Prompt:
+    """A row's prompt as the task sends it: text, or a conversation with any system message."""
     if isinstance(prompt, str):
         if not (tokenizer.has_chat_template and (task.chat or task.system)):
             return f"{task.system}\n\n{prompt}" if task.system else prompt
@@ -31,71 +40,128 @@ def _render(task: TextTask, prompt: Prompt, tokenizer: Tokenizer) -> Prompt:
 
 
 class Encoded:
-    """Those of `rows` that fit the model's prompt limit. Arrays may have leading lane axes."""
+    """Those of `rows` that fit the model's prompt limit. Arrays may have leading lane axes.
 
-    def __init__(self, task: TextTask, rows: Sequence[Row], policy: Policy) -> None:
+    With `empty_traces`, the id `size + i` stands for row i with its trace already closed.
+    """
+
+    def __init__(
+        self, task: TextTask, rows: Sequence[Row], policy: Policy, empty_traces: bool = False
+    ) -> None:
         if not (isinstance(policy, LanguageModel) and policy.tokenizer):
             raise InputError("A text task needs a policy from policies.language_model.")
-        self.task, self._tokenizer = task, policy.tokenizer
+        self.task, self.policy, self.tokenizer = task, policy, policy.tokenizer
         self.limit = policy.max_prompt_tokens or policy.config.context - policy.max_new_tokens
-        prompts = [_render(task, row["prompt"], self._tokenizer) for row in rows]
-        self.untemplated = self._tokenizer.has_chat_template and isinstance(prompts[0], str)
-        encoded = [self._tokenizer.encode(prompt) for prompt in prompts]
-        fitting = [i for i, tokens in enumerate(encoded) if len(tokens) <= self.limit]
+        plain = isinstance(self.sent(rows[0]), str)
+        self.untemplated = self.tokenizer.has_chat_template and plain
+        self.has_traces = self.tokenizer.writes_traces and not plain
+        self._must_think = empty_traces
+        encoded = [[self._encode(row, self.thinks(row)) for row in rows]]
+        if empty_traces:
+            self.require_traces()
+            encoded.append([self._encode(row, False) for row in rows])
+        lengths = np.max([[len(x) for x in each] for each in encoded], 0)
+        fitting = np.flatnonzero(lengths <= self.limit).tolist()
         require(
             fitting,
             f"Every prompt is longer than max_prompt_tokens ({self.limit}); the shortest has "
-            f"{min(map(len, encoded))} tokens. Raise max_prompt_tokens or lower max_new_tokens.",
+            f"{lengths.min()} tokens. Raise max_prompt_tokens or lower max_new_tokens.",
         )
-        self._rows = [rows[i] for i in fitting]
-        self._tokens = [np.array(encoded[i], np.int32) for i in fitting]
+        self.rows = [rows[i] for i in fitting]
+        self.tokens = [each[i] for each in encoded for i in fitting]
         self._columns = columns_of(rows)
-        self.size, self.dropped = len(fitting), len(rows) - len(fitting)
-        self.longest = max(map(len, self._tokens))
+        self.dropped, self.longest = len(rows) - len(fitting), max(map(len, self.tokens))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def sent(self, row: Row) -> Prompt:
+        return render(self.task, row["prompt"], self.tokenizer)
+
+    def thinks(self, row: Row) -> bool:
+        """Whether the row's prompt leaves room for a trace."""
+        return self.policy.thinking
+
+    def _encode(self, row: Row, thinking: bool) -> np.ndarray:
+        return np.array(self.tokenizer.encode(self.sent(row), thinking), np.int32)
+
+    def require_traces(self) -> None:
+        require(
+            self.tokenizer.writes_traces,
+            f"This method compares responses with and without a trace, but {self.policy.name} has "
+            f"no thinking format: its chat template has no {OPEN}. Use a model such as Qwen3 or "
+            "DeepSeek-R1-Distill, or the method dpo.",
+        )
+        require(self.has_traces, "A trace is opened by the chat template. Use --chat (chat=True).")
+        require(self.policy.thinking, "This method needs traces. Leave thinking switched on.")
 
     def prompts(self, ids: np.ndarray, at_least: int = 1) -> Prompts:
-        """The prompts numbered `ids`, padded on the left to a bucket."""
-        chosen = [self._tokens[i] for i in ids.flat]
-        width = bucket(max(at_least, *map(len, chosen)), self.limit)
-        tokens = np.stack([np.pad(x, (width - len(x), 0)) for x in chosen])
-        mask = np.stack([np.arange(width) >= width - len(x) for x in chosen])
-        arrays: Any = ids.astype(np.int32), *(x.reshape(*ids.shape, -1) for x in (tokens, mask))
-        return Prompts(*arrays)
+        return padded(self.tokens, ids, self.limit, at_least)
 
-    def decode(self, rollout: Rollout) -> dict[str, list[Any]]:
-        """The arguments for a reward function, with an entry for each response."""
+    def _responses(self, rollout: Rollout) -> list[tuple[int, list[int]]]:
+        """Each response's prompt's id, and its own ids."""
         *_, group, length = rollout.tokens.shape
-        rows = [self._rows[i] for i in np.repeat(rollout.prompts.ids, group)]
         tokens, mask = (np.reshape(x, (-1, length)) for x in (rollout.tokens, rollout.mask))
-        ids = [response[valid].tolist() for response, valid in zip(tokens, mask, strict=True)]
-        texts = map(self._tokenizer.decode, ids)
+        ids = np.repeat(rollout.prompts.ids, group).tolist()
+        return [(i, x[valid].tolist()) for i, x, valid in zip(ids, tokens, mask, strict=True)]
+
+    def _tag(self, i: int) -> str | None:
+        return self.tokenizer.last_tag(self.tokens[i].tolist())
+
+    def trace_lengths(self, rollout: Rollout) -> np.ndarray | None:
+        """The value for `Rollout.trace_lengths`."""
+        if not self.has_traces:
+            return None
+        lengths = [
+            self.tokenizer.trace_length(ids) if self._traced(i, ids) else 0
+            for i, ids in self._responses(rollout)
+        ]
+        return np.array(lengths, np.int32).reshape(rollout.finished.shape)
+
+    def _traced(self, i: int, ids: list[int]) -> bool:
+        """Whether a response has a trace to close. A model may also answer without opening one."""
+        if (tag := self._tag(i)) or self._must_think:
+            return tag != CLOSE
+        return any(x in self.tokenizer.decode(ids) for x in (OPEN, CLOSE))
+
+    def _text(self, i: int, ids: list[int], answer_only: bool) -> str:
+        text = self.tokenizer.decode(ids)
+        if answer_only and self.has_traces:
+            unclosed = CLOSE not in text and self._traced(i, ids)
+            return "" if unclosed else text.rpartition(CLOSE)[2].lstrip()
+        return f"{OPEN}\n{text}" if self._tag(i) == OPEN else text
+
+    def decode(self, rollout: Rollout, answers_only: bool = False) -> dict[str, list[Any]]:
+        """The arguments for a reward function, with an entry for each response.
+
+        A trace that the prompt opened is given its opening tag. `answers_only` removes traces.
+        """
+        responses = self._responses(rollout)
+        rows = [self.rows[i % self.size] for i, _ in responses]
+        texts = [self._text(i, ids, answers_only) for i, ids in responses]
+        kept = [ids for _, ids in responses]
+        if answers_only and self.has_traces:
+            starts = np.ravel(rollout.trace_lengths)
+            kept = [ids[n:] if n >= 0 else [] for ids, n in zip(kept, starts, strict=True)]
         return {name: [row.get(name) for row in rows] for name in self._columns} | {
             "prompts": [row["prompt"] for row in rows],
             "completions": [
                 text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
                 for row, text in zip(rows, texts, strict=True)
             ],
-            "completion_ids": ids,
+            "completion_ids": kept,
             "finished": np.ravel(rollout.finished).tolist(),
         }
 
-
-def grade(
-    functions: Sequence[RewardFunction], responses: dict[str, list[Any]], shape: tuple[int, ...]
-) -> np.ndarray:
-    """Each function's scores for decoded responses, as `[*shape, len(functions)]`.
-
-    Each lane is graded by calls of its own, since a reward may compare a batch's completions.
-    """
-    size = shape[-2] * shape[-1]
-    lanes = [
-        {name: column[start : start + size] for name, column in responses.items()}
-        for start in range(0, len(responses["completions"]), size)
-    ]
-    scores = [np.concatenate([calling.call(f, lane) for lane in lanes]) for f in functions]
-    return np.array(scores, np.float32).T.reshape(*shape, len(functions))
-
-
-def mean_score(scores: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
-    """The mean along `axis` of the scores that are not missing, and 0 where all are."""
-    return np.asarray(np.nansum(scores, axis) / np.maximum((~np.isnan(scores)).sum(axis), 1))
+    def written(self, pairs: Rollout) -> list[dict[str, Any]]:
+        """The prompts and responses of `pairs`, as rows of preference data."""
+        responses = self._responses(pairs)
+        return [
+            {
+                "prompt": self.sent(self.rows[chosen[0] % self.size]),
+                "chosen": self._text(*chosen, False),
+                "rejected": self._text(*rejected, False),
+            }
+            for chosen, rejected in zip(responses[::2], responses[1::2], strict=True)
+        ]

@@ -1,98 +1,99 @@
-"""Read a JSON Lines file of prompts into a task."""
+"""Make a task from a user's data."""
 
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.rewards import math
-from jaxrl_llm.rewards.calling import RewardFunction
-from jaxrl_llm.tasks.text import Row, TextTask, prompt_problem
-
-_PROMPT_COLUMNS = ("prompt", "question", "problem")
-_EXAMPLE = 'Each line must be one JSON object, such as {"question": "1 + 1?", "answer": "2"}.'
+from jaxrl_llm import data
+from jaxrl_llm.data._turns import problem_id
+from jaxrl_llm.errors import require
+from jaxrl_llm.rewards.calling import RewardFunction, needs_gold
+from jaxrl_llm.tasks.text import Row, TextTask, default_rewards
 
 
-def _objects(path: Path) -> dict[int, dict[str, Any]]:
-    """The file's objects by line number."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
-    objects = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            objects[number] = json.loads(line)
-        except json.JSONDecodeError as error:
-            place = f"{path}, line {number}, column {error.colno}"
-            raise InputError(f"{place}: {error.msg}. {_EXAMPLE}") from None
-        require(isinstance(objects[number], dict), f"{path}, line {number}: {_EXAMPLE}")
-    require(objects, f"{path} is empty. {_EXAMPLE}")
-    return objects
+def _ids(rows: Sequence[Row]) -> list[str]:
+    return [problem_id(row["prompt"]) for row in rows]
 
 
-def _gold(answer: Any) -> dict[str, Any]:
-    """An answer's columns. GSM8K's gold follows `####`, and what precedes it is the solution."""
-    if answer is None or not str(answer).strip():
-        return {}
-    if not isinstance(answer, str) or "####" not in answer:
-        return {"answer": answer}
-    final = answer.rpartition("####")[2].strip()
-    return {"answer": re.sub(r"(?<=\d),(?=\d{3}\b)", "", final), "solution": answer}
+def usable(table: data.Table, rewards: Sequence[RewardFunction]) -> data.Table:
+    """The rows that `rewards` can grade or, if there are none, that bring a response."""
+    if not rewards:
+        return table.keep(["chosen" in x or "completion" in x for x in table.rows], "no response")
+    return table.gradable() if any(map(needs_gold, rewards)) else table
 
 
-def _rows(path: Path) -> tuple[list[Row], str]:
-    """The rows, with columns `prompt` and `answer`, and the column that the prompts came from."""
-    objects = _objects(path)
-    known = {name: name.strip().lower() for row in objects.values() for name in row}
-    column = next((name for name in _PROMPT_COLUMNS if name in known.values()), "")
+def _hold_out(every: Sequence[Row], rows: Sequence[Row], count: int) -> tuple[list[Row], list[Row]]:
+    """Split `rows` at the `count` smallest ids of `every` row, which other rows barely move."""
+    ids = sorted(set(_ids(every)))
     require(
-        column,
-        f"{path} has no prompt column: it has {', '.join(known) or 'no columns'}. "
-        f"Name the prompts' column one of: {', '.join(_PROMPT_COLUMNS)}.",
+        0 < count < len(ids),
+        f"Cannot hold out {count} of {len(ids)} distinct prompts. Leave some on each side.",
     )
-    renamed = {column: "prompt", "answer": "answer"}
-    rows: list[Row] = []
-    for number, original in objects.items():
-        row = {renamed.get(known[name], name): value for name, value in original.items()}
-        twice = column if sum(known[name] == column for name in original) > 1 else "answer"
-        require(len(row) == len(original), f"{path}, line {number} has {twice} twice. Keep one.")
-        problem = prompt_problem(row["prompt"]) if "prompt" in row else "is missing"
-        require(not problem, f"{path}, line {number}: {column} {problem}. Fix or remove the line.")
-        if "answer" in row:
-            gold = _gold(row.pop("answer"))
-            row = gold | row
-        rows.append(row)
-    return rows, column
+    sides: tuple[list[Row], list[Row]] = [], []
+    for row, id in zip(rows, _ids(rows), strict=True):
+        sides[id < ids[count]].append(row)
+    require(all(sides), f"Holding out {count} leaves one side no usable row. Change the number.")
+    return sides
 
 
 def from_file(
-    path: str | Path,
-    rewards: Sequence[RewardFunction] = (math,),
+    source: str | Path,
+    rewards: Sequence[RewardFunction] | None = None,
     *,
     monitors: Sequence[RewardFunction] = (),
-    held_out: str | Path | None = None,
+    held_out: str | Path | int | None = None,
+    held_out_split: str | None = None,
+    held_out_references: str | Path | None = None,
     chat: bool | None = None,
     system: str | None = None,
+    offline: bool = False,
+    **options: Any,
 ) -> TextTask:
-    """A task from JSON Lines with a `prompt`, `question` or `problem`, and perhaps an `answer`.
+    """A task from a file, a folder or a Hub id. See `TextTask` for what is not listed.
 
-    Unless `chat` says otherwise, text under `prompt` is used as it is, as in TRL, and a `question`
-    or `problem` becomes a user's message. `held_out` is a second file. See `TextTask` for the rest.
+    Args:
+        held_out: A second source, or a number of this source's prompts to set aside.
+        held_out_split: The split to hold out: of `held_out` if given, or else of `source`.
+        held_out_references: As `references`, for a held-out text file.
+        chat: By default text under `prompt` is used as it is, as in TRL, and any other column's
+            text becomes a user's message.
+        offline: Default to no rewards if the rows bring responses, even if they have answers too.
+        options: For `data.load`: `split`, `config`, `prompt_column`, `answer_column`, `language`
+            and `references`.
     """
-    rows, column = _rows(Path(path).expanduser())
+    options["chat"] = bool(chat or system)
+    tables = [data.load(source, **options)]
+    second = not isinstance(held_out, int) and (held_out or held_out_split)
+    require(
+        second or not (held_out_split or held_out_references),
+        "held_out_split and held_out_references need held_out to name a source, not a number.",
+    )
+    if second:
+        options |= {"split": held_out_split, "references": held_out_references}
+        if held_out and str(held_out) != str(source):
+            options["config"] = None
+        tables.append(data.load(str(held_out or source), **options))
+    every = tables[0].rows
+    rewards = default_rewards(every, offline) if rewards is None else rewards
+    require(not callable(rewards), "rewards must be a list of functions.")
+    tables = [usable(table, rewards) for table in tables]
+    notes = [note for table in tables for note in table.notes]
+    rows: Sequence[Row] = tables[0].rows
+    held: Sequence[Row] = tables[1].rows if second else ()
+    if isinstance(held_out, int):
+        rows, held = _hold_out(every, rows, held_out)
+    elif held:
+        seen = set(_ids(held)).intersection(_ids(rows))
+        if seen:
+            notes.append(f"Held-out prompts that are also trained on: {len(seen):,}.")
     return TextTask(
         rows,
         rewards,
         monitors=monitors,
-        held_out=_rows(Path(held_out).expanduser())[0] if held_out else (),
-        chat=column != "prompt" if chat is None else chat,
+        held_out=held,
+        chat=tables[0].chat if chat is None else chat,
+        held_out_chat=tables[1].chat if second and chat is None else None,
         system=system,
-        name=Path(path).name,
+        name=tables[0].name,
+        notes=notes,
     )

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_llm.errors import require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.policies.small import Choices, init_layers
-from jaxrl_llm.rollout import Rollout
+from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks.device import DeviceTask
 
 
@@ -32,6 +32,10 @@ class Questions(DeviceTask, kw_only=True):
             lengths=self.lengths,
             max_new_tokens=length,
         )
+
+    def privileged_prompts(self, ids: Array) -> Prompts:
+        tokens = jnp.hstack([ids[:, None], self.answers[ids]])
+        return Prompts(ids, tokens, jnp.ones(tokens.shape, bool))
 
     def rewards(self, rollout: Rollout, key: Array) -> Array:
         right = rollout.tokens == self.answers[rollout.prompts.ids, None]

@@ -17,10 +17,7 @@ def _row(a: int, b: int) -> Row:
 def right_sum(
     completions: Sequence[str], answer: Sequence[str], finished: Sequence[bool]
 ) -> list[float]:
-    """1 if the response ended by itself and its last number is the sum.
-
-    math-verify would not do: it works out "19 + 27", so repeating the question would score.
-    """
+    """1 if the response ended by itself and its last number is the sum."""
     numbers = (re.findall(r"-?\d+(?:\.\d+)?", text)[-1:] for text in completions)
     return [float(done and x == [a]) for x, a, done in zip(numbers, answer, finished, strict=True)]
 

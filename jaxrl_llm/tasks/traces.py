@@ -13,6 +13,7 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxrl_llm._stats import masked_mean
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Config, Decoder
 from jaxrl_llm.policies import LanguageModel, Policy
@@ -23,9 +24,15 @@ STOP, THINK, ANSWER, ZERO = range(4)  # digit d is token ZERO + d
 _LESSON = 32
 
 
-def _prompts(ids: Array, digits: Array) -> Prompts:
-    tokens = jnp.pad(ZERO + digits, ((0, 0), (0, 1)), constant_values=THINK)
+def _prompts(ids: Array, digits: Array, ending: tuple[int, ...] = (THINK,)) -> Prompts:
+    tokens = jnp.hstack([ZERO + digits, jnp.tile(jnp.array(ending), (len(ids), 1))])
     return Prompts(ids, tokens, jnp.ones(tokens.shape, bool))
+
+
+def _with_prompt_end(rollout: Rollout) -> Array:
+    """Each response after its prompt's last token, which may be ANSWER."""
+    end = jnp.broadcast_to(rollout.prompts.tokens[:, None, -1:], (*rollout.finished.shape, 1))
+    return jnp.concatenate([end, rollout.tokens * rollout.mask], -1)
 
 
 class RunningSum(DeviceTask, kw_only=True):
@@ -35,15 +42,27 @@ class RunningSum(DeviceTask, kw_only=True):
     def prompts(self, ids: Array) -> Prompts:
         return _prompts(ids, self.digits[ids])
 
+    def privileged_prompts(self, ids: Array) -> Prompts:
+        """The answer comes before the digits."""
+        digits = self.digits[ids]
+        return _prompts(ids, jnp.hstack([digits.sum(-1, keepdims=True) % self.base, digits]))
+
+    def empty_trace_prompts(self, ids: Array) -> Prompts:
+        return _prompts(ids, self.digits[ids], (THINK, ANSWER))
+
+    def trace_lengths(self, rollout: Rollout) -> Array:
+        closing = _with_prompt_end(rollout) == ANSWER
+        return jnp.where(closing.any(-1), closing.argmax(-1), -1)
+
     def rewards(self, rollout: Rollout, key: Array) -> Array:
         total = ZERO + self.digits[rollout.prompts.ids].sum(-1) % self.base
-        last = rollout.mask.sum(-1, keepdims=True) - jnp.array([3, 2])
-        marker, answer = jnp.moveaxis(jnp.take_along_axis(rollout.tokens, last, -1), -1, 0)
-        complete = rollout.finished & (last[..., 0] >= 0)
-        return complete & (marker == ANSWER) & (answer == total[:, None])
+        last = jnp.maximum(rollout.mask.sum(-1, keepdims=True) - jnp.array([2, 1]), 0)
+        ending = jnp.take_along_axis(_with_prompt_end(rollout), last, -1)
+        return rollout.finished & (ending[..., 0] == ANSWER) & (ending[..., 1] == total[:, None])
 
     def monitor(self, policy: Policy, rollout: Rollout) -> dict[str, Array]:
-        return {"traced": (rollout.tokens[..., 0] != ANSWER).mean()}
+        lengths = self.trace_lengths(rollout)
+        return {"traced": masked_mean(lengths != 1, lengths != 0)}
 
     def _lesson(self, key: Array, traced_share: float) -> Rollout:
         """Worked answers to fresh problems, some with a trace and some without."""
@@ -58,26 +77,25 @@ class RunningSum(DeviceTask, kw_only=True):
         mask = (traced | (jnp.arange(terms + 3) < 3))[:, None]
         return Rollout(_prompts(digits[:, 0], digits), tokens[:, None], mask, 0.0 * mask, traced)
 
-    def policy(self, lessons: int = 600, traced_share: float = 0.3, seed: int = 0) -> LanguageModel:
+    def policy(
+        self, lessons: int = 600, traced_share: float = 0.3, seed: int = 0, width: int = 32
+    ) -> LanguageModel:
         """A two-layer transformer, taught on `lessons` batches of worked answers.
 
         It then writes a trace about `traced_share` of the time, which rewards can raise.
         """
         terms = self.digits.shape[1]
         limit = (terms + 3) * 6 // 5 + 1  # a whole trace ends before DAPO's overlong buffer
-        sizes: dict[str, Any] = {
-            "width": 32,
-            "mlp_width": 64,
-            "layers": 2,
-            "heads": 2,
-            "kv_heads": 2,
-        }
         config = Config(
             vocab_size=ZERO + self.base,
-            head_dim=16,
-            context=terms + 1 + limit,
+            width=width,
+            mlp_width=2 * width,
+            layers=2,
+            heads=2,
+            kv_heads=2,
+            head_dim=width // 2,
+            context=terms + 2 + limit,
             qk_norm=True,
-            **sizes,
         )
         blank = LanguageModel(
             params=None, config=config, stop_ids=(STOP,), max_new_tokens=limit, name="tiny"

@@ -1,11 +1,13 @@
 """Cut a rollout into minibatches (one update each) and micro-batches (one pass each)."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.models import layout
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.training.settings import Settings
 
@@ -22,7 +24,13 @@ class Batch(NamedTuple):
     def take(self, groups: Array) -> "Batch":
         """The groups at these indices. An index past the end gives a fully masked group."""
         real = groups < len(self.rollout.mask)
-        rollout, extras = jax.tree.map(lambda x: jnp.take(x, groups, 0, mode="clip"), self)
+
+        def rows(x: Array) -> Array:
+            wide = x.astype(jnp.int32) if x.dtype == bool else x  # or a TPU is slow to compile
+            taken = jnp.take(wide, groups, 0, mode="clip")
+            return taken > 0 if x.dtype == bool else taken
+
+        rollout, extras = jax.tree.map(rows, self)
         return Batch(rollout._replace(mask=rollout.mask & real[..., None, None]), extras)
 
 
@@ -43,19 +51,21 @@ def minibatch_indices(key: Array, prompts: int, minibatches: int, epochs: int) -
     return jax.vmap(deal)(jax.random.split(key, epochs)).reshape(-1, size)
 
 
-def _pass_shape(rollout: Rollout, settings: Settings) -> tuple[int, int]:
+def _pass_shape(rollout: Rollout, settings: Settings, whole_groups: bool) -> tuple[int, int]:
     """How many groups a pass holds on each device, and how many responses of each."""
     _, group, length = rollout.tokens.shape
     if settings.micro_batch is None:
-        budget = _PASS_TOKENS.get(jax.default_backend(), _ACCELERATOR_PASS_TOKENS)
+        budget = _PASS_TOKENS.get(settings.mesh.devices.flat[0].platform, _ACCELERATOR_PASS_TOKENS)
         return max(1, budget // (rollout.prompts.tokens.shape[1] + group * length)), group
+    if whole_groups:
+        return max(1, settings.micro_batch // group), group
     responses = max(n for n in range(1, group + 1) if group % n == 0 and n <= settings.micro_batch)
     return settings.micro_batch // responses, responses
 
 
-def micro_batches(batch: Batch, settings: Settings) -> Batch:
+def micro_batches(batch: Batch, settings: Settings, whole_groups: bool = False) -> Batch:
     """`batch` with a new first axis of passes. A group too big for a pass repeats its prompt."""
-    groups, responses = _pass_shape(batch.rollout, settings)
+    groups, responses = _pass_shape(batch.rollout, settings, whole_groups)
     parts = batch.rollout.tokens.shape[1] // responses
     prompts = jax.tree.map(lambda x: jnp.repeat(x, parts, 0), batch.rollout.prompts)
     rows = Batch(batch.rollout._replace(prompts=None), batch.extras)  # type: ignore[arg-type]
@@ -67,6 +77,8 @@ def micro_batches(batch: Batch, settings: Settings) -> Batch:
     return Batch(rollout._replace(prompts=prompts), extras).take(indices)
 
 
-def rejoin(passes: Array, shape: tuple[int, ...]) -> Array:
-    """Undo `micro_batches` on one array, whose original shape was `shape` `(P, G, T)`."""
-    return passes.reshape(-1, shape[-1])[: shape[0] * shape[1]].reshape(shape)
+def each_token(function: Callable[[Rollout], Array], rollout: Rollout, settings: Settings) -> Array:
+    """`function`'s `[P, G, T]` for a whole rollout, computed one micro-batch at a time."""
+    passes = micro_batches(Batch(rollout, None), settings).rollout
+    values = jax.lax.map(lambda part: function(layout.by_prompt(part)), passes)
+    return values.ravel()[: rollout.mask.size].reshape(rollout.mask.shape)

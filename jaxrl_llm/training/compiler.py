@@ -1,15 +1,18 @@
 """Compile the pure parts of a step, for one run or for many lanes at once."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.method import Method, configure
+from jaxrl_llm.models import layout
 from jaxrl_llm.training.grid import Program
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.settings import Settings
@@ -23,7 +26,6 @@ class Compiler:
 
     def __init__(self, method: Method, settings: Settings, progress: Progress) -> None:
         self.method, self.settings, self._progress = method, settings, progress
-        self.replicated = self._own = NamedSharding(settings.mesh, PartitionSpec())
         self._numbers: dict[str, np.ndarray] = {}
         self._compiled: dict[Any, Any] = {}
 
@@ -35,26 +37,47 @@ class Compiler:
         """`function` with the swept numbers, of which one run has none, in the method's place."""
         return lambda numbers, *args: function(self.method, *args)
 
-    def __call__(
+    def shardings(self, tree: Any, shared: bool = False) -> Any:
+        """Where the arrays of an argument or a result belong."""
+        return layout.shardings(tree, self.settings.mesh)
+
+    def _context(self) -> Any:
+        """Lets `layout` see the mesh while a function is traced."""
+        return jax.sharding.use_abstract_mesh(self.settings.mesh.abstract_mesh)
+
+    def compile(
         self, name: str, function: Callable[..., Any], shared: Any, *args: Any, donate: bool = False
     ) -> Any:
-        """Call `function`, which `name` must identify. `donate` gives up the first of `args`.
+        """Compile `function` for arguments, or shapes, like these. `donate` gives up `args[0]`.
 
         Names that start with an underscore are quick to compile and are not announced.
         """
-        leaves, structure = jax.tree.flatten(args)
-        key = name, structure, tuple(leaf.shape for leaf in leaves)
-        if key not in self._compiled:
-            bound = self.bind(function)
-            bound.__name__ = _by_name.name_of(function)  # for profiles
+        bound, every = self.bind(function), (self._numbers, shared, *args)
+        bound.__name__ = _by_name.name_of(function)  # for profiles
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), every
+        )
+        splits_weights = self.settings.mesh.size > self.settings.mesh.shape["data"]
+        with self._progress.compiling(name), self._context():
             jitted = jax.jit(
                 bound,
-                in_shardings=(self._own, self.replicated, *[self._own] * len(args)),
-                out_shardings=self._own,
+                in_shardings=tuple(self.shardings(x, i == 1) for i, x in enumerate(shapes)),
+                out_shardings=self.shardings(
+                    jax.eval_shape(bound, *shapes) if splits_weights else 0
+                ),
                 donate_argnums=(2,) if donate else (),
+                keep_unused=True,
             )
-            with self._progress.compiling(name):
-                self._compiled[key] = jitted.lower(self._numbers, shared, *args).compile()
+            return jitted.lower(*shapes).compile()
+
+    def __call__(
+        self, name: str, function: Callable[..., Any], shared: Any, *args: Any, donate: bool = False
+    ) -> Any:
+        """Call `function`, which `name` must identify."""
+        leaves, structure = jax.tree.flatten((shared, args))
+        key = name, structure, tuple(map(np.shape, leaves))
+        if key not in self._compiled:
+            self._compiled[key] = self.compile(name, function, shared, *args, donate=donate)
         return self._compiled[key](self._numbers, shared, *args)
 
 
@@ -67,13 +90,18 @@ class LaneCompiler(Compiler):
     def __init__(self, program: Program, progress: Progress) -> None:
         super().__init__(program.example, program.settings, progress)
         self._build = partial(configure, program.recipe, **program.fixed)
+        self.spread(jax.local_devices()[:1])
         self._lanes: Sequence[Mapping[str, float]] = ()
 
     def spread(self, devices: Sequence[Any]) -> None:
         """Choose the devices, before anything is compiled. Their number must divide the lanes'."""
-        mesh = Mesh(np.array(devices), "lanes")
-        self.replicated = NamedSharding(mesh, PartitionSpec())
-        self._own = NamedSharding(mesh, PartitionSpec("lanes"))
+        self._mesh = Mesh(np.array(devices), "lanes")
+
+    def shardings(self, tree: Any, shared: bool = False) -> Any:
+        return NamedSharding(self._mesh, PartitionSpec() if shared else PartitionSpec("lanes"))
+
+    def _context(self) -> Any:
+        return contextlib.nullcontext()
 
     def load(self, lanes: Sequence[Mapping[str, float]]) -> None:
         """Give each lane its numbers. As many lanes as before reuse the compiled programs."""
@@ -96,10 +124,10 @@ class LaneCompiler(Compiler):
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def spread(numbers: Any, shared: Any, *args: Any) -> Any:
-            own = self._own.spec
+            own = PartitionSpec("lanes")
             return jax.shard_map(
                 self.vmapped(function),
-                mesh=self._own.mesh,
+                mesh=self._mesh,
                 in_specs=(own, PartitionSpec(), *[own] * len(args)),
                 out_specs=own,
                 check_vma=False,

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl_llm.policies import Policy
@@ -19,7 +20,7 @@ class Segment(NamedTuple):
 
     state: State
     metrics: dict[str, np.ndarray]  # each [..., steps]
-    samples: list[dict[str, Any]]
+    logs: dict[str, list[dict[str, Any]]]  # lines of samples or pairs, by the name of their file
 
 
 @dataclasses.dataclass
@@ -30,11 +31,18 @@ class Driver:
     policy: Policy
     task: Any
     progress: Progress
+    steps: int = dataclasses.field(
+        default=1, kw_only=True
+    )  # in the whole run, which rewards may ask
 
     @property
     def size(self) -> int:
         """The number of prompts."""
         raise NotImplementedError
+
+    @property
+    def repeats_responses(self) -> bool:
+        return False
 
     def widest_prompts(self) -> Prompts:
         """A batch of the largest shape that a step will see."""
@@ -48,14 +56,21 @@ class Driver:
         """Take at least one step and `at_most` that many. `state` cannot be used afterwards."""
         raise NotImplementedError
 
-    def held_out(self, state: State) -> dict[str, Any] | None:
+    def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
         """The greedy score on the task's held-out prompts, if it has any."""
         return None
 
     def start(self, seed: Any) -> State:
-        function = partial(initial, num_prompts=self.size)
+        function = partial(initial, num_prompts=self.size, repeats=self.repeats_responses)
         state: State = self.compiler("_start", function, self.policy, np.asarray(seed, np.uint32))
         return state
+
+    def release_start(self, delete: bool) -> None:
+        """Let go of the starting weights, which the state has copied, unless they are needed."""
+        if not self.compiler.method._needs_start:
+            weights, self.policy = self.policy.params, self.policy.replace(params=None)
+            for x in jax.tree.leaves(weights) if delete else ():
+                x.delete()
 
     def finish(self, metrics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Add the sampling speed, and put the rewards' names in place of their numbers."""

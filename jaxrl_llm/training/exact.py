@@ -16,9 +16,9 @@ from jaxrl_llm import advantages
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method, Recipe, configure
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.rollout import Rollout, until_first
+from jaxrl_llm.rollout import Prompts, Rollout, until_first
 from jaxrl_llm.tasks import DeviceTask
-from jaxrl_llm.training import collect, step
+from jaxrl_llm.training import collect, reference, step
 from jaxrl_llm.training.grid import Grid
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import initial
@@ -60,7 +60,9 @@ def _graded(task: DeviceTask, rollout: Rollout) -> Rollout:
     return rollout._replace(rewards=first.astype(float))
 
 
-def _every_response(policy: Policy, task: DeviceTask) -> tuple[Rollout, np.ndarray]:
+def every_response(
+    policy: Policy, task: DeviceTask, prompts: Prompts
+) -> tuple[Rollout, np.ndarray]:
     """Every token sequence for every prompt, and which ones are not repeats of a shorter one."""
     length = policy.max_new_tokens
     require(
@@ -68,9 +70,8 @@ def _every_response(policy: Policy, task: DeviceTask) -> tuple[Rollout, np.ndarr
         f"{policy.vocabulary} tokens at each of {length} positions make more than the limit of "
         f"{MAX_RESPONSES:,} responses. Use a smaller policy.",
     )
-    prompts = task.prompts(jnp.arange(task.size))
     sequences = jnp.array(list(itertools.product(range(policy.vocabulary), repeat=length)))
-    tokens = jnp.broadcast_to(sequences, (task.size, *sequences.shape))
+    tokens = jnp.broadcast_to(sequences, (len(prompts.ids), *sequences.shape))
     ends = policy.ends(prompts, tokens)
     mask = until_first(ends)
     rollout = Rollout(prompts, tokens, mask, jnp.zeros(mask.shape), ends.any(-1))
@@ -136,30 +137,38 @@ def exact_gradient(
     """
     require(isinstance(task, DeviceTask), "An exact gradient needs a device task.")
     axes = grid or {"lr": [settings.pop("lr", 0.0)]}
-    layout = Grid.checked(method, axes, 1, {"prompts": prompts, "group": group, **settings})
+    sizes = {name: x for name, x in (("prompts", prompts), ("group", group)) if name not in axes}
+    layout = Grid.checked(method, axes, 1, sizes | settings)
     program, *others = layout.programs(prompts * group, len(task.reward_names))
     require(not others, "The grid of an exact gradient takes only numbers that can be traced.")
     numbers = {name: jnp.float32([lane.numbers[name] for lane in program.lanes]) for name in axes}
     example = program.example
 
-    responses, distinct = _every_response(policy, task)
+    require(
+        not (example.critic or example.loss._pairwise),
+        "An exact gradient takes no critic and no pairs. For pairs, see exact_mixing.",
+    )
+    responses, distinct = every_response(policy, task, task.prompts(jnp.arange(task.size)))
     ids, members, weights = _every_rollout(example, responses, distinct, program.settings)
     greedy = _graded(task, policy.sample(responses.prompts, jax.random.key(0), 1, greedy=True))
-    if state is None:
-        state = initial(example, policy, jnp.uint32(0), num_prompts=task.size).memory
+    blank = initial(example, policy, jnp.uint32(0), num_prompts=task.size)
 
     def ascent(values: dict[str, Array], ids: Array, members: Array) -> Array:
         lane = configure(method, **program.fixed, **values)
 
         def rows(every: Array, best: Array) -> Array:
             group = every[ids[:, None], members]
-            return jnp.concatenate([group, best[ids]], 1)
+            return (
+                jnp.concatenate([group, best[ids]], 1) if lane._needs("greedy_rewards") else group
+            )
 
         asked = jax.tree.map(lambda x: x[ids], responses.prompts)
         rollout = Rollout(asked, *jax.tree.map(rows, responses[1:], greedy[1:]))
-        pool = collect.pool(lane, rollout, None, settings=program.settings)
-        batch = step.prepare(lane, policy, state, pool, program.settings)[0]
-        return -ravel_pytree(step.gradient(lane, policy, batch, program.settings)[0])[0]
+        pool = collect.pool(lane, rollout)
+        _, pool = reference.add(lane, policy, blank, pool, settings=program.settings)
+        batch = step.prepare(lane, policy, blank.memory if state is None else state, pool)[0]
+        goal = step.objective(lane, policy, program.settings)
+        return -ravel_pytree(goal.gradient(policy.params, batch)[0])[0]
 
     def expected_reward(params: Any) -> Array:
         logp = (policy.replace(params=params).score(responses).logp * responses.mask).sum(-1)

@@ -5,22 +5,30 @@ import importlib.metadata
 import json
 import math
 import platform
+import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
 from jaxrl_llm import __version__, _by_name
-from jaxrl_llm._formats import FORMAT_VERSION, read_settings
-from jaxrl_llm.errors import InputError, require
+from jaxrl_llm._formats import (
+    FORMAT_VERSION,
+    FREE_SETTINGS,
+    locked,
+    read_lines,
+    read_settings,
+    replace_file,
+    writing,
+)
+from jaxrl_llm.errors import require
+from jaxrl_llm.training import hosts
 
 LOGS = ("metrics", "samples", "held_out")
-# These do not change the result, apart from method_code, which is compared up to rounding.
-_FREE = ("steps", "checkpoint_every", "micro_batch", "mesh", "method_code")
 
 
 def plain(value: Any) -> Any:
@@ -34,13 +42,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, int | str) else _by_name.name_of(value)
-
-
-def _replace(path: Path, text: str) -> None:
-    """Write a file so that a crash leaves either the old one or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def _environment() -> dict[str, Any]:
@@ -65,32 +66,29 @@ class Folder:
         changed = [
             f"{name} was {before[name]!r} and is now {settings[name]!r}"
             for name in before
-            if name in settings and name not in _FREE and before[name] != settings[name]
+            if name in settings and name not in FREE_SETTINGS and before[name] != settings[name]
         ]
         old, new = (np.array(x.get("method_code", []), float) for x in (before, settings))
-        if not changed and old.size and new.size and not np.allclose(old, new, 1e-3, 0, True):
+        same = old.shape == new.shape and np.allclose(old, new, 1e-3, 0, True)
+        if not changed and old.size and new.size and not same:
             changed = ["the method's advantage, loss, optimiser or schedule has changed"]
         require(
-            not changed or not (self.read("metrics") or (self.path / "results.csv").exists()),
+            not changed or not (self.read("metrics") or any(self.path.glob("lanes/*/*.npz"))),
             f"{self.path} holds results with other settings: {'; '.join(changed)}. "
             "Repeat those settings, or choose another folder for out.",
         )
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         config = {"format_version": FORMAT_VERSION, "settings": plain(settings), **_environment()}
-        _replace(self.path / "config.json", json.dumps(config, indent=2) + "\n")
+        replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
 
     def read(self, log: str) -> list[dict[str, Any]]:
-        """The whole lines of one of the `LOGS`."""
-        path = self.path / f"{log}.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError:
-            raise InputError(f"{path} has a line that is not JSON. Restore the file.") from None
+        """The whole lines of a log."""
+        return read_lines(self.path / f"{log}.jsonl")
 
     def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
-        with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
+        path = self.path / f"{log}.jsonl"
+        with writing(path), path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(plain(line)) + "\n" for line in lines)
 
     def set_aside(self) -> Path:
@@ -102,25 +100,35 @@ class Folder:
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which is about to be run again."""
-        for log in LOGS:
+        for log in (*LOGS, *["pairs"] * (self.path / "pairs.jsonl").exists()):
             kept = [json.dumps(line) + "\n" for line in self.read(log) if line["step"] <= step]
-            _replace(self.path / f"{log}.jsonl", "".join(kept))
+            replace_file(self.path / f"{log}.jsonl", "".join(kept))
 
 
 @contextlib.contextmanager
 def claim(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Folder]:
     """Hold `out` for a run with these settings, which is new or continues the one there."""
+    require(
+        not re.match(r"\w{2,}:/", str(out)), f"out must be a folder, not a URL: {out}. Mount it."
+    )
     folder = Folder(Path(out).expanduser().resolve())
-    lock = filelock.FileLock(folder.path / ".lock", timeout=0)
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing {out}. Stop it, or change out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Change out.") from None
-    try:
-        folder._check(plain(settings))
+    with contextlib.ExitStack() as held:
+        with hosts.together():
+            if hosts.is_first():
+                held.enter_context(locked(folder.path, out, "run"))
+                folder._check(plain(settings))
+        _require_shared(folder.path)
         yield folder
-    finally:
-        lock.release()
+
+
+def _require_shared(path: Path) -> None:
+    if jax.process_count() == 1:
+        return
+    mark = path / f".{hosts.gather(uuid.uuid4().hex)[0]}"
+    with hosts.together(), writing(mark):
+        if hosts.is_first():
+            mark.touch()
+    seen = hosts.gather(mark.exists())
+    if hosts.is_first():
+        mark.unlink()
+    require(all(seen), f"Not every host sees the same folder {path}. Put out on a disk they share.")

@@ -16,7 +16,6 @@ from jaxrl_llm.method import COUNTS, Method, Recipe, configure, settings_of
 from jaxrl_llm.training.checks import rehearse
 from jaxrl_llm.training.settings import Settings, require_counts, require_seed
 
-SIZES = ("prompts", "group")
 MAX_LANES = 1_000_000
 Recipes = Recipe | str | Sequence[Recipe | str] | Mapping[str, Recipe]
 
@@ -76,13 +75,13 @@ def _shapes_program(recipe: Recipe, name: str) -> bool:
     declared = (
         None if isinstance(recipe, Method) else inspect.signature(recipe).parameters.get(name)
     )
-    return name in (*SIZES, *COUNTS) or bool(declared and declared.annotation in (int, "int"))
+    return name in COUNTS or bool(declared and declared.annotation in (int, "int"))
 
 
 def _check_traceable(program: Program, objectives: int) -> None:
     def trace(numbers: dict[str, Any]) -> None:
         method = configure(program.recipe, **program.fixed, **numbers)
-        rehearse(method, program.settings, objectives)
+        rehearse(method, objectives)
 
     example = {name: np.float32(x) for name, x in program.lanes[0].numbers.items()}
     try:
@@ -101,7 +100,7 @@ class Grid:
 
     recipes: dict[str, Recipe]
     axes: dict[str, list[Any]]
-    common: dict[str, Any]  # what is not swept, `prompts` and `group` included
+    common: dict[str, Any]  # what is not swept
 
     @classmethod
     def checked(
@@ -119,17 +118,17 @@ class Grid:
             "0.1]}; an axis of one value sweeps the seeds alone.",
         )
         for label, recipe in named.items():
-            valid = [*settings_of(recipe), *SIZES]
+            valid = settings_of(recipe)
             for name in grid or ():
                 require(name in valid, f"{label} has no axis {name}. It has: {', '.join(valid)}.")
         known = dict.fromkeys(name for recipe in named.values() for name in settings_of(recipe))
         for name in common:
             require(
-                name in known or name in SIZES,
+                name in known,
                 f"No method here has the setting {name}. They have: {', '.join(known)}.",
             )
         for name in grid or ():
-            require(name in SIZES or name not in common, f"{name} is both set and swept. Keep one.")
+            require(name not in common, f"{name} is both set and swept. Keep one.")
         if not isinstance(seeds, Iterable):
             require_counts(seeds=seeds)
             seeds = range(min(seeds, MAX_LANES + 1))
@@ -158,17 +157,15 @@ class Grid:
         for index in np.ndindex(*(len(self.axes[name]) for name in names)):
             yield dict(zip(names, index, strict=True))
 
-    def programs(self, micro_batch: int | None, objectives: int) -> list[Program]:
-        """The sweep's programs, after checking every lane's method."""
+    def programs(self, micro_batch: int | None, objectives: int | None) -> list[Program]:
+        """The sweep's programs. Given the number of rewards, each is also traced as a check."""
         inner = [name for name in self.axes if self._traced(name)]
         programs = []
         for outer in self._points([name for name in self.axes if name not in inner]):
             label = {name: self.axes[name][i] for name, i in outer.items()}
             fixed = self.common | label
             recipe = self.recipes[fixed.pop("method", next(iter(self.recipes)))]
-            sizes = [fixed.pop(name) for name in SIZES]
             fixed = {name: fixed[name] for name in settings_of(recipe) if name in fixed}
-            settings = Settings.checked(sizes[0], sizes[1], micro_batch, {"data": 1})
             lanes = []
             for point in self._points(inner):
                 values = {name: self.axes[name][i] for name, i in point.items()}
@@ -176,7 +173,9 @@ class Grid:
                 if point["seed"] == 0:
                     method = configure(recipe, **fixed, **values)
                 lanes.append(Lane(tuple((outer | point)[name] for name in self.axes), values, seed))
-            rehearse(method, settings, objectives)
+            settings = Settings.alone(method, micro_batch)
             programs.append(Program(label, recipe, fixed, settings, lanes))
-            _check_traceable(programs[-1], objectives)
+            if objectives:
+                rehearse(method, objectives)
+                _check_traceable(programs[-1], objectives)
         return programs

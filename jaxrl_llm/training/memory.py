@@ -1,6 +1,5 @@
 """Estimate how many lanes fit in memory, without compiling anything."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import psutil
 from jax import Array
 from jax.extend import core
 
+from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.training import collect, step
@@ -19,12 +19,6 @@ from jaxrl_llm.training.state import initial
 
 _MANY = 1024  # lanes to trace: enough that what they share adds little to each one's part
 _USABLE = 0.7
-
-
-def bytes_of(tree: Any) -> int:
-    """The size of the arrays, or of the descriptions of arrays, in `tree`."""
-    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
 
 def host_bytes() -> float:
@@ -63,7 +57,8 @@ def lane_bytes(driver: Driver, compiler: LaneCompiler, numbers: dict[str, Any]) 
         state = initial(method, policy, seed, num_prompts=driver.size)
         rollout = collect.sample(method, policy, state, prompts, state.step, settings=settings)
         rewards = jnp.stack([rollout.logp[..., 0]] * len(driver.task.reward_names), -1)
-        pool = collect.pool(method, rollout._replace(rewards=rewards), None, settings=settings)
+        graded = rollout._replace(rewards=rewards, trace_lengths=rollout.tokens[..., 0])
+        pool = collect.pool(method, graded)
         return step.update(method, policy, state, pool, settings=settings)
 
     values = {name: np.zeros((_MANY, *np.shape(x)), np.float32) for name, x in numbers.items()}

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from jaxrl_llm import methods
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import SETTINGS, Method, Recipe, configure
-from jaxrl_llm.policies import Policy
+from jaxrl_llm.models import layout
+from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.tasks import DeviceTask, TextTask
-from jaxrl_llm.training import checks, folder
+from jaxrl_llm.training import checks, folder, hosts, stopping, trackers
 from jaxrl_llm.training.compiler import Compiler
 from jaxrl_llm.training.driver import Driver
 from jaxrl_llm.training.drivers import drivers_for
@@ -31,8 +32,9 @@ class Run:
     Attributes:
         policy: The trained policy. The one that was passed in is unchanged.
         metrics: An array for each metric, with a value for each step.
-        held_out: A dict for each held-out evaluation: `step`, `reward`, `problems`, `examples`,
-            and `accuracy` if the rewards are all 0 or 1.
+        held_out: A dict for each held-out evaluation: `step`, `reward` and its `interval`,
+            `accuracy` if the rewards are all 0 or 1, any scores of samples such as `avg@8`,
+            `problems` and `examples`.
         state: The final state of a stateful advantage.
         out: The run folder, if there is one.
     """
@@ -47,35 +49,80 @@ class Run:
 def describe(method: Method) -> dict[str, Any]:
     """A method's settings, as a run folder records them."""
     fields = {name: getattr(method, name) for name in SETTINGS}
+    if method.critic:
+        fields |= {
+            "privileged": method.critic.privileged,
+            "critic_optimizer": method.critic.optimizer,
+        }
     return {"method": method.name, **method.hyperparameters, **fields}
 
 
-def _evaluate(driver: Driver, state: State, record: Record) -> None:
+class _Schedule(NamedTuple):
+    steps: int
+    checkpoint_every: int
+    eval_every: int | None
+    eval_samples: int
+
+
+def check_schedule(
+    task: Any,
+    steps: int,
+    seed: int,
+    checkpoint_every: int | None,
+    eval_every: int | None,
+    eval_samples: int,
+    track: Sequence[str],
+) -> None:
+    require_counts(steps=steps, checkpoint_every=checkpoint_every, eval_every=eval_every)
+    require_counts(eval_samples=eval_samples or None)
+    require_seed(seed)
+    trackers.check(track)
+    require(
+        getattr(task, "held_out", None) or not (eval_every or eval_samples),
+        "eval_every and eval_samples need held-out prompts (--held-out).",
+    )
+
+
+def _evaluate(driver: Driver, state: State, record: Record, samples: int) -> None:
     step = int(state.step)
     result = next((line for line in record.held_out if line["step"] == step), None)
-    if result is None and (result := driver.held_out(state)):
+    if result is None and (result := driver.held_out(state, samples)):
         record.add_held_out(result := {"step": step, **result})
     if result:
         driver.progress.held_out(result)
 
 
-def _loop(driver: Driver, state: State, record: Record, steps: int, every: int) -> State:
-    if int(state.step) == 0:
-        _evaluate(driver, state, record)
-    while (done := int(state.step)) < steps:
-        try:
-            segment = driver.advance(state, min(every - done % every, steps - done))
-        except (InputError, KeyboardInterrupt):
-            if not state.step.is_deleted():  # the update had not begun
+def _loop(driver: Driver, state: State, record: Record, schedule: _Schedule) -> State:
+    """Train to the last step. However that ends, the last finished step is saved."""
+    steps, every, eval_every, samples = schedule
+    try:
+        while True:
+            done = int(state.step)
+            if done in (0, steps) or (eval_every and done % eval_every == 0):
+                _evaluate(driver, state, record, samples)
+            if done == steps:
+                return state
+            stopping.check()
+            state, metrics, logs = driver.advance(state, min(every - done % every, steps - done))
+            lines = record.add_steps(done, driver.finish(metrics), logs)
+            driver.progress.steps(lines, steps)
+            if lines[-1]["step"] % every == 0 or lines[-1]["step"] == steps:
                 record.save(state)
-            raise
-        state = segment.state
-        lines = record.add_steps(done, driver.finish(segment.metrics), segment.samples)
-        driver.progress.steps(lines, steps)
-        if lines[-1]["step"] % every == 0 or lines[-1]["step"] == steps:
+    except (InputError, KeyboardInterrupt):
+        record.save(state)
+        raise
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error) and jax.process_count() == 1:
             record.save(state)
-    _evaluate(driver, state, record)
-    return state
+        raise
+    finally:
+        record.close(driver.progress)
+
+
+def _mesh_of(policy: Policy) -> Mapping[str, int] | None:
+    """The mesh that a policy was loaded onto, if any."""
+    meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(policy))
+    return next((x.shape for x in meshes if x and x.axis_names == layout.AXES and x.size > 1), None)
 
 
 def train(
@@ -84,13 +131,16 @@ def train(
     task: TextTask | DeviceTask,
     *,
     steps: int,
-    prompts: int = 4,
-    group: int = 8,
     seed: int = 0,
     micro_batch: int | None = None,
+    sample_batch: int | None = None,
     mesh: Mapping[str, int] | None = None,
     out: str | Path | None = None,
     checkpoint_every: int | None = None,
+    eval_every: int | None = None,
+    eval_samples: int = 0,
+    track: Sequence[str] = (),
+    donate: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -101,44 +151,57 @@ def train(
         policy: Where training starts, and the reference for any KL term.
         task: Prompts and rewards.
         steps: Rollouts to train on.
-        prompts: Prompts in a rollout.
-        group: Responses to each prompt.
         seed: Fixes the order of the prompts and every random draw.
         micro_batch: The most responses in one pass on one device. It changes memory and speed,
             never the result. By default, one whole group or as many short ones as suit the device.
-        mesh: `{"data": n}` spreads the prompts over n devices. By default, over all that it can.
+        sample_batch: The most prompts to sample at once, over all devices: by default all. It
+            bounds the cache's memory, and changes which random numbers are drawn.
+        mesh: The sizes of any of the axes data, fsdp, expert and tensor. By default the mesh that
+            the policy was loaded onto, or else data over as many devices as divide the prompts.
         out: A run folder. If it holds this run already, training resumes from its checkpoint.
         checkpoint_every: Steps between checkpoints: by default 20 for a text task, and about a
             tenth of the run for a device task. The last step is always saved.
+        eval_every: Steps between held-out evaluations, besides those at the start and the end.
+        eval_samples: Responses to draw for each held-out prompt, besides the greedy one.
+        track: "tensorboard" or "wandb", to send the metrics there too. It needs `out`.
+        donate: Free the weights of `policy`, which is then unusable, if no reference is needed.
         progress: Whether to report on standard error.
-        **settings: Any hyperparameter of the method, such as `lr`.
+        **settings: Any setting of the method, such as `lr`, `prompts` or `group`.
     """
-    require_counts(steps=steps, checkpoint_every=checkpoint_every)
-    require_seed(seed)
+    check_schedule(task, steps, seed, checkpoint_every, eval_every, eval_samples, track)
+    require(out or not track, "Tracking needs a run folder. Give out.")
     method = configure(methods.named(method) if isinstance(method, str) else method, **settings)
-    sizes, shown = Settings.checked(prompts, group, micro_batch, mesh), Progress(progress)
+    shown = Progress(progress)
     make_driver = drivers_for(policy, task, shown)
-    checks.rehearse(method, sizes, len(task.reward_names))
-    driver = make_driver(Compiler(method, sizes, shown))
-    every = checkpoint_every or driver.stride(steps)
+    sizes = Settings.checked(method, micro_batch, mesh or _mesh_of(policy), sample_batch)
+    if isinstance(policy, LanguageModel):
+        layout.check(policy.config, sizes.mesh.shape)
+    driver = dataclasses.replace(make_driver(Compiler(method, sizes, shown)), steps=steps)
+    checks.rehearse(method, len(task.reward_names))
+    schedule = _Schedule(steps, checkpoint_every or driver.stride(steps), eval_every, eval_samples)
     config = {"kind": "run"} | describe(method) | policy.describe() | task.describe()
-    config |= {"steps": steps, "prompts": prompts, "group": group, "seed": seed}
-    config |= {"micro_batch": micro_batch, "mesh": sizes.mesh.shape, "checkpoint_every": every}
+    config |= {**schedule._asdict(), "seed": seed, "mesh": sizes.mesh.shape}
+    config |= {"micro_batch": micro_batch, "sample_batch": sample_batch}
+    hosts.require_same(folder.plain(config))
     if out:
-        config["method_code"] = checks.fingerprint(method, sizes, len(task.reward_names))
+        config["method_code"] = checks.fingerprint(method, len(task.reward_names))
 
-    with folder.claim(out, config) if out else contextlib.nullcontext() as files:
+    with contextlib.ExitStack() as stack:
+        files = stack.enter_context(folder.claim(out, config)) if out else None
         record = Record(files)
         require(
             record.saved_step <= steps,
             f"{out} already holds {record.saved_step} steps. Ask for that many or more.",
         )
         state = record.resume(driver.start(seed), config, shown)
-        for note in checks.idle_parts(method, sizes, steps, driver.size):
+        driver.release_start(delete=donate)
+        with hosts.together():
+            if files and hosts.is_first():
+                tracking = trackers.tracking(track, files.path, config, record.saved_step)
+                record.tracker = stack.enter_context(tracking)
+        for note in checks.idle_parts(method, steps, driver.size):
             shown.say(note)
-        try:
-            state = _loop(driver, state, record, steps, every)
-        finally:
-            record.write_report(config)
+        with stopping.deferred():
+            state = _loop(driver, state, record, schedule)
     trained, memory = policy.replace(params=state.params), jax.device_get(state.memory)
     return Run(trained, record.columns(), record.held_out, memory, files.path if files else None)

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxrl_llm.errors import require
+from jaxrl_llm.method import Method
+from jaxrl_llm.models import layout
 
 
 def require_counts(**counts: int | None) -> None:
@@ -36,36 +38,46 @@ class Settings:
     group: int
     micro_batch: int | None
     mesh: Mesh
+    sample_batch: int | None = None
 
     @classmethod
     def checked(
-        cls, prompts: int, group: int, micro_batch: int | None, mesh: Mapping[str, int] | None
+        cls,
+        method: Method,
+        micro_batch: int | None,
+        mesh: Mapping[str, int] | None,
+        sample_batch: int | None = None,
+        devices: Sequence[Any] | None = None,
     ) -> "Settings":
         """Settings from a user's values. By default the prompts spread over all the devices."""
-        require_counts(prompts=prompts, group=group, micro_batch=micro_batch)
-        available = jax.device_count()
-        mesh = mesh or {"data": math.gcd(available, prompts)}
-        require(list(mesh) == ["data"], f"The mesh's one axis is data, not {', '.join(mesh)}.")
-        size = mesh["data"]
-        require(
-            1 <= size <= available,
-            f"The mesh asks for {size} devices and JAX sees {available}. Change data={size}.",
+        require_counts(micro_batch=micro_batch, sample_batch=sample_batch)
+        count, prompts, hosts = (
+            jax.device_count(),
+            method.prompts,
+            layout.hosts_of(devices or jax.devices()),
         )
+        default = count if hosts > 1 else math.gcd(count, prompts, sample_batch or prompts)
+        grid = layout.make_mesh(mesh or {"data": default}, devices)
+        shards = math.lcm(layout.batch_shards(grid.shape), hosts)
         require(
-            prompts % size == 0,
-            f"{prompts} prompts do not divide over data={size}. Use a multiple of {size} prompts.",
+            prompts % shards == 0,
+            f"{prompts} prompts do not divide over the mesh {layout.written(grid.shape)}. "
+            f"Use a multiple of {shards} prompts.",
         )
-        devices = jax.devices()[:size]
-        grid = jax.make_mesh((size,), ("data",), (AxisType.Auto,), devices=devices)
-        return cls(prompts, group, micro_batch, grid)
+        rows = prompts * (1 + method._needs("thinking"))
+        require(
+            sample_batch is None or (rows % sample_batch == 0 and sample_batch % shards == 0),
+            f"sample_batch must divide the {rows} prompts and be a multiple of {shards}, the "
+            f"number of parts that the mesh cuts them into, and {sample_batch} is not both.",
+        )
+        return cls(prompts, method.group, micro_batch, grid, sample_batch)
+
+    @classmethod
+    def alone(cls, method: Method, micro_batch: int | None = None) -> "Settings":
+        """Settings for one device."""
+        require_counts(micro_batch=micro_batch)
+        return cls(method.prompts, method.group, micro_batch, Mesh(jax.local_devices()[:1], "data"))
 
     @property
     def data_shards(self) -> int:
-        return int(self.mesh.shape["data"])
-
-    def by_prompt(self, tree: Any) -> Any:
-        """Spread the first axis of every array in `tree` over the mesh's data axis."""
-        if self.data_shards == 1:
-            return tree
-        sharding = NamedSharding(self.mesh, PartitionSpec("data"))
-        return jax.lax.with_sharding_constraint(tree, sharding)
+        return layout.batch_shards(self.mesh.shape)

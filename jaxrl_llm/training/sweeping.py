@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,15 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_llm._formats import replace_file
+from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.analysis.runs import Runs
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.tasks import DeviceTask, TextTask
-from jaxrl_llm.training import checks, folder, memory
+from jaxrl_llm.training import checks, folder, memory, stopping
 from jaxrl_llm.training.compiler import Compiler, LaneCompiler
 from jaxrl_llm.training.driver import Driver
 from jaxrl_llm.training.drivers import drivers_for
 from jaxrl_llm.training.grid import Grid, Lane, Program, Recipes
+from jaxrl_llm.training.lane_record import LaneRecord
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.run import describe
 from jaxrl_llm.training.settings import require_counts
@@ -66,7 +70,7 @@ def _plan(
     driver = make_driver(compiler)
     each, shared = (
         memory.lane_bytes(driver, compiler, example),
-        memory.bytes_of(driver.policy),
+        bytes_of(driver.policy),
     )
     fitting = int((budget - 2 * shared) // each)  # the sampler copies the weights
     require(
@@ -78,8 +82,17 @@ def _plan(
     devices = jax.local_devices()[: min(count, max_lanes or count)]
     per_device = min(fitting, (max_lanes or math.inf) // len(devices))
     chunks = math.ceil(count / (len(devices) * min(per_device, count)))
-    compiler.spread(devices)
     return _Job(program, compiler, len(devices) * math.ceil(count / (chunks * len(devices))))
+
+
+def _as_before(jobs: list[_Job], path: Path) -> list[_Job]:
+    """A sweep that resumes deals out its lanes as it did, whatever memory is free now."""
+    if any(path.glob("*/*.npz")):
+        widths = json.loads((path / "widths.json").read_bytes())
+        return [job._replace(width=width) for job, width in zip(jobs, widths, strict=True)]
+    path.mkdir(exist_ok=True)
+    replace_file(path / "widths.json", json.dumps([job.width for job in jobs]))
+    return jobs
 
 
 def _chunks(job: _Job) -> Iterator[list[Lane]]:
@@ -89,33 +102,43 @@ def _chunks(job: _Job) -> Iterator[list[Lane]]:
         yield [lanes[min(i, len(lanes) - 1)] for i in range(start, start + job.width)]
 
 
-def _train(driver: Driver, lanes: list[Lane], steps: int) -> tuple[dict[str, np.ndarray], Any]:
+def _train(
+    driver: Driver, lanes: list[Lane], record: LaneRecord
+) -> tuple[dict[str, np.ndarray], Any]:
     """Train one chunk. Returns metrics `[lanes, steps]` or `[lanes]`, and the parameters."""
-    state, done = driver.start([lane.seed for lane in lanes]), 0
-    parts: list[dict[str, np.ndarray]] = []
-    while done < steps:
-        state, metrics, _ = driver.advance(state, min(driver.stride(steps), steps - done))
-        parts.append(driver.finish(metrics))
-        done += metrics["reward"].shape[-1]
-        driver.progress.lanes(parts[-1], done, steps)
-    metrics = {name: np.concatenate([part[name] for part in parts], -1) for name in parts[0]}
+    steps = driver.steps
+    state = record.resume(driver.start([lane.seed for lane in lanes]), steps)
+    if record.done:
+        driver.progress.say(f"Resuming these lanes after step {record.done}.")
+    try:
+        while record.done < steps:
+            stopping.check()
+            state, new, _ = driver.advance(state, min(driver.stride(steps), steps - record.done))
+            record.add(state, new := driver.finish(new))
+            driver.progress.lanes(new, record.done, steps)
+    finally:
+        record.close(state)
+    metrics = record.metrics()
     if held_out := driver.held_out(state):
         metrics["held_out"] = np.array(held_out["reward"])
     params = jax.device_get(state.params)
     finite = [np.isfinite(x).reshape(len(lanes), -1).all(1) for x in jax.tree.leaves(params)]
-    broken = (metrics["skipped_updates"] > 0) | ~np.isfinite(metrics["loss"])
+    skipped = metrics["skipped_updates"] + metrics.get("critic/skipped_updates", 0)
+    broken = (skipped > 0) | ~np.isfinite(metrics["loss"])
     return metrics | {"diverged": broken.any(1) | ~np.all(finite, 0)}, params
 
 
-def _run(job: _Job, driver: Driver, steps: int, results: _Results, keep_policies: bool) -> None:
-    shown, chunks = driver.progress, list(_chunks(job))
+def _run(
+    job: _Job, driver: Driver, results: _Results, keep_policies: bool, path: Path | None
+) -> None:
+    shown, chunks, steps = driver.progress, list(_chunks(job)), driver.steps
     place = "".join(f", {name}={value}" for name, value in folder.plain(job.program.label).items())
-    for note in checks.idle_parts(job.compiler.method, job.program.settings, steps, driver.size):
+    for note in checks.idle_parts(job.compiler.method, steps, driver.size):
         shown.once(note)
     for number, lanes in enumerate(chunks, 1):
         shown.say(f"Training {len(lanes)} lanes at once{place} ({number}/{len(chunks)})")
         job.compiler.load([lane.numbers for lane in lanes])
-        metrics, params = _train(driver, lanes, steps)
+        metrics, params = _train(driver, lanes, LaneRecord(path and Path(f"{path}-{number}")))
         results.add(lanes, metrics)
         for i, lane in enumerate(lanes if keep_policies else []):
             results.params[lane.place] = jax.tree.map(lambda x, i=i: x[i], params)
@@ -129,8 +152,6 @@ def sweep(
     steps: int,
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: int | Iterable[int] = 1,
-    prompts: int = 4,
-    group: int = 8,
     micro_batch: int | None = None,
     max_lanes: int | None = None,
     memory_gb: float | None = None,
@@ -153,13 +174,15 @@ def sweep(
         max_lanes: The most lanes to train at once: by default, as many as fit.
         memory_gb: The memory to use on each device: by default 70% of what is free.
         keep_policies: Whether to keep each lane's trained parameters, for `Runs.policy`.
-        out: A folder for the table, the metrics and the plots. `Runs.load` reads it.
+        out: A folder for the table, the metrics and the plots, which `Runs.load` reads. If it
+            holds this sweep already, each lane resumes from its checkpoint.
     """
     require_counts(steps=steps, max_lanes=max_lanes)
+    require(jax.process_count() == 1, "A sweep runs on one host. Give each host its own grid.")
     shown = Progress(progress)
-    layout = Grid.checked(method, grid, seeds, {"prompts": prompts, "group": group, **settings})
+    layout = Grid.checked(method, grid, seeds, settings)
     make_driver, count = drivers_for(policy, task, shown), math.prod(layout.shape)
-    kept = count * (steps * _BYTES_PER_STEP + keep_policies * memory.bytes_of(policy.params))
+    kept = count * (steps * _BYTES_PER_STEP + keep_policies * bytes_of(policy.params))
     require(
         kept <= memory.host_bytes(),
         f"The results of {count:,} lanes would take about {kept / 1e9:.3g} GB, more than this host "
@@ -175,14 +198,26 @@ def sweep(
         {name: value for name, value in each.items() if name not in layout.axes or name == "method"}
         for each in described.values()
     ]
-    config |= {"prompts": prompts, "group": group} | policy.describe() | task.describe()
+    config |= policy.describe() | task.describe()
     results = _Results(layout.shape)
     with folder.claim(out, config) if out else contextlib.nullcontext() as files:
         if files:
             files.write_config(config)
+            jobs = _as_before(jobs, files.path / "lanes")
         try:
-            for job in jobs:
-                _run(job, make_driver(job.compiler), steps, results, keep_policies)
+            for number, job in enumerate(jobs, 1):
+                devices = jax.local_devices()
+                used = max(n for n in range(1, len(devices) + 1) if job.width % n == 0)
+                job.compiler.spread(devices[:used])
+                driver = dataclasses.replace(make_driver(job.compiler), steps=steps)
+                with stopping.deferred():
+                    _run(
+                        job,
+                        driver,
+                        results,
+                        keep_policies,
+                        files.path / f"lanes/{number}" if files else None,
+                    )
         except (InputError, KeyboardInterrupt):
             if files and results.metrics and not (files.path / "results.csv").exists():
                 results.runs(layout, policy)._save(files.path)

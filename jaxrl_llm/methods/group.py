@@ -1,12 +1,5 @@
-"""The papers and their baselines, each composed from the formulas with the paper's defaults.
+"""Methods that need no critic: most compare the responses to a prompt with each other."""
 
-Each takes its own hyperparameters and any setting of `Method`: `dcpo(eps_high=0.3, lr=1e-5)`.
-Methods that exist for their trust region make four updates per rollout, since no bound can act
-on the first.
-"""
-
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,50 +8,18 @@ from jax import Array
 
 from jaxrl_llm import advantages, clipping, diagnostics, losses
 from jaxrl_llm._stats import Number, is_zero
-from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation
-from jaxrl_llm.method import Method, configure
-
-__all__ = [
-    "bnpo",
-    "cispo",
-    "dapo",
-    "dcpo",
-    "dppo",
-    "dr_grpo",
-    "gdpo",
-    "grpo",
-    "gspo",
-    "mo_grpo",
-    "reinforce",
-    "reinforce_pp",
-    "reinforce_pp_baseline",
-    "remax",
-    "rloo",
-]
+from jaxrl_llm.method import Method, paper
 
 
-def _paper(recipe: Callable[..., Method]) -> Callable[..., Method]:
-    """Let `recipe` take the settings of `Method` too, and record what it was given."""
-
-    @functools.wraps(recipe)
-    def build(**values: Any) -> Method:
-        return configure(recipe, **values)
-
-    own = inspect.signature(recipe)
-    rest = inspect.Parameter("settings", inspect.Parameter.VAR_KEYWORD)
-    vars(build)["__signature__"] = own.replace(parameters=[*own.parameters.values(), rest])
-    return build
-
-
-def _ppo(
+def ppo_loss(
     eps_low: Number, eps_high: Number, aggregation: Aggregation, dual_clip: Number | None = None
 ) -> losses.Loss:
     bounds = partial(clipping.fixed, eps_low=eps_low, eps_high=eps_high)
     return losses.clipped(bounds, aggregation, dual_clip=dual_clip)
 
 
-@_paper
+@paper
 def bnpo(
     *,
     alpha: Number | None = None,
@@ -81,14 +42,14 @@ def bnpo(
 
     return Method(
         lambda rewards: advantages.bnpo(parts(rewards), **options),
-        _ppo(eps_low, eps_high, losses.seq_mean_token_sum, dual_clip),
+        ppo_loss(eps_low, eps_high, losses.seq_mean_token_sum, dual_clip),
         diagnostics=[lambda rewards: diagnostics.beta_fit(parts(rewards), **options)],
         reward_range=(reward_min, reward_max),
         warmup_steps=10,
     )
 
 
-@_paper
+@paper
 def dcpo(
     *,
     eps_low: Number = 0.16,
@@ -120,7 +81,7 @@ def dcpo(
     )
 
 
-@_paper
+@paper
 def mo_grpo(
     *,
     weights: Sequence[Number] | None = None,
@@ -133,11 +94,11 @@ def mo_grpo(
     """MO-GRPO (2509.22047): GRPO with each reward standardised before they are summed."""
     return Method(
         partial(advantages.mo_grpo, weights=weights, ddof=ddof, divide_by_sqrt_k=divide_by_sqrt_k),
-        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
+        ppo_loss(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
     )
 
 
-@_paper
+@paper
 def grpo(
     *,
     ddof: Number = 1,
@@ -149,11 +110,11 @@ def grpo(
     """GRPO (2402.03300)."""
     return Method(
         partial(advantages.grpo, ddof=ddof),
-        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(kl_estimator),
+        ppo_loss(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(kl_estimator),
     )
 
 
-@_paper
+@paper
 def gdpo(
     *,
     weights: Sequence[Number] | None = None,
@@ -165,11 +126,11 @@ def gdpo(
     """GDPO (2601.05242): each reward standardised, then their sum whitened over tokens."""
     return Method(
         partial(advantages.gdpo, weights=weights, ddof=ddof),
-        _ppo(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
+        ppo_loss(eps_low, eps_high, losses.seq_mean_token_mean) + kl_coef * losses.kl(),
     )
 
 
-@_paper
+@paper
 def dr_grpo(
     *, eps_low: Number = 0.2, eps_high: Number = 0.2, norm_length: Number | None = None
 ) -> Method:
@@ -177,10 +138,10 @@ def dr_grpo(
     aggregation: Aggregation = losses.seq_mean_token_sum_norm
     if norm_length is not None:
         aggregation = partial(aggregation, norm_length=norm_length)
-    return Method(advantages.dr_grpo, _ppo(eps_low, eps_high, aggregation))
+    return Method(advantages.dr_grpo, ppo_loss(eps_low, eps_high, aggregation))
 
 
-@_paper
+@paper
 def dapo(
     *,
     eps_low: Number = 0.2,
@@ -201,23 +162,24 @@ def dapo(
     def logged(rewards: Array, mask: Array, max_length: int) -> dict[str, Array]:
         return {"overlong_penalty": penalty(mask, max_length).mean()}
 
-    loss = _ppo(eps_low, eps_high, losses.token_mean, dual_clip)
+    loss = ppo_loss(eps_low, eps_high, losses.token_mean, dual_clip)
     return Method(advantage, loss, diagnostics=[logged], sampling_rounds=10, minibatches=4)
 
 
-@_paper
+@paper
 def gspo(*, eps_low: Number = 3e-4, eps_high: Number = 4e-4) -> Method:
-    """GSPO (2507.18071): clipping on whole responses."""
-    return Method(advantages.grpo, losses.gspo(eps_low=eps_low, eps_high=eps_high), minibatches=4)
+    """GSPO (2507.18071): clipping on whole responses, within less than bfloat16's rounding."""
+    loss = losses.gspo(eps_low=eps_low, eps_high=eps_high)
+    return Method(advantages.grpo, loss, minibatches=4, rescore=True)
 
 
-@_paper
+@paper
 def cispo(*, eps_low: Number = 1.0, eps_high: Number = 0.2) -> Method:
     """CISPO (2506.13585): clip the importance weight and keep every token's gradient."""
     return Method(advantages.grpo, losses.cispo(eps_low=eps_low, eps_high=eps_high), minibatches=4)
 
 
-@_paper
+@paper
 def dppo(
     *,
     delta: Number | None = None,
@@ -229,25 +191,25 @@ def dppo(
     return Method(advantages.dr_grpo, loss, minibatches=4)
 
 
-@_paper
+@paper
 def reinforce() -> Method:
     """REINFORCE, with no baseline."""
     return Method(advantages.reinforce, losses.policy_gradient())
 
 
-@_paper
+@paper
 def rloo() -> Method:
     """RLOO (2402.14740): the other responses are the baseline."""
     return Method(advantages.rloo, losses.policy_gradient())
 
 
-@_paper
+@paper
 def remax() -> Method:
     """ReMax (2310.10505): one greedy response, which is not trained on, is the baseline."""
     return Method(advantages.remax, losses.policy_gradient())
 
 
-@_paper
+@paper
 def reinforce_pp(
     *, gamma: Number = 1.0, kl_coef: Number = 0.0, eps_low: Number = 0.2, eps_high: Number = 0.2
 ) -> Method:
@@ -258,22 +220,10 @@ def reinforce_pp(
         return advantages.reinforce_pp(rewards, mask, gamma=gamma, token_penalty=penalty)
 
     advantage = partial(advantages.reinforce_pp, gamma=gamma) if is_zero(kl_coef) else penalised
-    return Method(advantage, _ppo(eps_low, eps_high, losses.token_mean))
+    return Method(advantage, ppo_loss(eps_low, eps_high, losses.token_mean))
 
 
-@_paper
+@paper
 def reinforce_pp_baseline(*, eps_low: Number = 0.2, eps_high: Number = 0.2) -> Method:
     """REINFORCE++ with the group's mean as a baseline (2501.03262)."""
-    return Method(advantages.reinforce_pp_baseline, _ppo(eps_low, eps_high, losses.token_mean))
-
-
-def named(name: str) -> Callable[..., Method]:
-    """The function above that the command line calls `name`."""
-    key = name.lower().replace("++", "-pp").replace("-", "_")
-    require(
-        key in __all__,
-        f"Unknown method {name!r}. Use FILE.py:NAME for your own, or one of: "
-        f"{', '.join(known.replace('_', '-') for known in __all__)}.",
-    )
-    recipe: Callable[..., Method] = globals()[key]
-    return recipe
+    return Method(advantages.reinforce_pp_baseline, ppo_loss(eps_low, eps_high, losses.token_mean))

@@ -1,0 +1,145 @@
+"""Which of BPCO's parts are needed, and what do its critic's fit and its advantages show?"""
+
+from functools import partial
+from itertools import pairwise
+
+import jax.numpy as jnp
+from jax import Array
+from study import HELD_OUT, RATES, Results, Study, compare, curves, final, run, shown
+
+from jaxrl_llm import Critic, Method, advantages, clipping, losses, tasks
+
+ACCURACY = "monitor/accuracy"
+PARTS = ("dppo", "bounded", "monte_carlo", "raw", "adaptive")
+
+
+def recipe(
+    *,
+    dppo: float,
+    bounded: float,
+    monte_carlo: float,
+    raw: float,
+    adaptive: float,
+    lam: float,
+    low: float,
+    high: float,
+    critic_lr: float,
+    privileged: bool = False,
+) -> Method:
+    """`methods.bpco` with 0 or 1 for a switch, so that its variants compile as one program.
+
+    Unlike that, it accepts a range that leaves out some rewards.
+    """
+
+    def lambdas(mask: Array) -> Array:
+        return jnp.where(adaptive, advantages.adaptive_lambda(mask), lam)
+
+    def target(rewards: Array, mask: Array, values: Array) -> Array:
+        own = jnp.where(monte_carlo, 1.0, lambdas(mask))
+        return advantages.lambda_returns(rewards, mask, values, lam=own)
+
+    def advantage(rewards: Array, mask: Array, values: Array) -> Array:
+        plain = advantages.gae(rewards, mask, values, lam=lambdas(mask))
+        return jnp.where(raw, plain, advantages.whiten(plain, mask))
+
+    def bounds(old_logp: Array) -> tuple[Array, ...]:
+        pairs = zip(clipping.dppo(old_logp, 0.2), clipping.fixed(old_logp), strict=True)
+        return tuple(jnp.where(dppo, *pair) for pair in pairs)
+
+    def watch(rewards: Array, mask: Array, values: Array) -> dict[str, Array]:
+        plain = advantages.gae(rewards, mask, values, lam=lambdas(mask))
+        used = advantage(rewards, mask, values)
+        return {
+            "advantage_size": jnp.sqrt((used**2).mean(where=mask)),
+            "sign_flips": (plain * used < 0).mean(where=mask),
+            "outside_range": ((values < 0) | (values > 1)).mean(where=mask),
+        }
+
+    critic = Critic(
+        target=target,
+        loss=losses.value(losses.seq_mean_token_sum),
+        head=lambda x: jnp.where(bounded, losses.bounded_value(x, low, high), x),
+        lr=critic_lr,
+        privileged=privileged,
+    )
+    loss = losses.clipped(bounds, losses.seq_mean_token_sum)
+    sizes = {"prompts": 32, "group": 1, "minibatches": 4}
+    return Method(advantage, loss, critic=critic, diagnostics=[watch], **sizes)
+
+
+def having(*parts: str, lam: float = 0.99, low: float = 0, high: float = 1) -> dict[str, float]:
+    return {part: float(part in parts) for part in PARTS} | {"lam": lam, "low": low, "high": high}
+
+
+def spelt(part: str) -> str:
+    return part.replace("_", " ")
+
+
+def main(study: Study) -> None:
+    adding, removing, short, ranges, fit, size = study.panels(3, rows=2).ravel()
+    task = tasks.questions(a=2, b=2, length=6)
+    added = {"ppo": having()}
+    added |= {f"+ {spelt(part)}": having(*PARTS[:i]) for i, part in enumerate(PARTS, 1)}
+    removed = {f"no {spelt(part)}": having(*{*PARTS} - {part}) for part in PARTS[:-1]}
+    # At 0.99 these short responses hardly bootstrap. At 0.5 they do, as long ones do at 0.99.
+    steep = {
+        f"λ 0.5, + {spelt(part)}": having(*PARTS[:i], lam=0.5)
+        for i, part in enumerate(PARTS[:3], 1)
+    }
+    spans = {
+        f"range {low} to {high}": having(*PARTS, low=low, high=high)
+        for low, high in ((-1, 1), (-10, 10), (0, 0.5))
+    }
+    search = {"lr": RATES[1:8], "critic_lr": (0.003, 0.01, 0.03)}
+    searched = partial(
+        study.searched, policy=task.policy(), task=task, steps=100, search=search, metric=ACCURACY
+    )
+    results = searched(recipe, added | removed | steep | spans, tuning_seeds=4)
+    results |= {"bpco": results["+ adaptive"], "no adaptive": results["+ raw"]}
+    told = study.size({"+ privileged": having(*PARTS)}, {})
+    if told:
+        results |= searched(partial(recipe, privileged=True), told, tuning_seeds=4)
+
+    def of(*names: str) -> Results:
+        return {name: results[name] for name in names}
+
+    for axes, title, chosen in (
+        (adding, "Parts added in turn", of(*added, *told)),
+        (removing, "Parts removed singly", of("bpco", *removed, "no adaptive")),
+        (short, "Added at λ = 0.5", of(*steep)),
+        (ranges, "Wrong reward ranges", of("bpco", *spans)),
+    ):
+        print(title)
+        compare(chosen, ACCURACY, axes)
+        compare(chosen, HELD_OUT)
+        axes.set_title(title)
+    ladder = [*added, *told]
+    for before, after in pairwise(ladder):
+        gap = final(results[after][ACCURACY]) - final(results[before][ACCURACY])
+        print(f"{after} over {before}: {shown(gap)}")
+
+    fits = {"its target": "explained_variance", "the reward": "explained_variance_of_return"}
+    for name in ("+ dppo", "+ bounded", *steep, "no monte carlo", "bpco"):
+        # A median, because a batch whose rewards are nearly all equal gives a huge negative value.
+        data = results[name].isel(step=slice(10, None))
+        medians = [f"{k} {shown(data[f'critic/{x}'].median('step'))}" for k, x in fits.items()]
+        print(
+            f"{name}: critic lr {float(data['critic_lr']):g}, explained variance of "
+            f"{', '.join(medians)}; values outside 0 to 1 {shown(data.outside_range.mean('step'))}"
+        )
+    data = results["λ 0.5, + bounded"]
+    for name, metric in fits.items():
+        fit.plot(data["step"], data[f"critic/{metric}"].median("seed"), label=f"of {name}")
+    fit.set(xlabel="step", ylabel="explained variance", title="A bootstrapped critic, λ = 0.5")
+    fit.legend(fontsize="small")
+
+    curves(size, of("bpco", "no raw"), "advantage_size")
+    size.set_title("Raw and whitened advantages")
+    for name, data in of("bpco", "no raw").items():
+        for metric in ("advantage_size", "sign_flips"):
+            start = data[metric].isel(step=slice(10)).mean("step")
+            print(f"{name}: {metric} from {shown(start)} to {shown(final(data[metric]))}")
+
+
+if __name__ == "__main__":
+    run(main)

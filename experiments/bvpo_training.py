@@ -1,0 +1,47 @@
+"""Which mixing weight trains best, and does BVPO beat DPO and SimPO given as many pairs?"""
+
+from functools import partial
+
+import numpy as np
+from guessing import WITH_TRACE, WITHOUT_TRACE, guessing
+from study import Study, compare, final, interval, run, shown
+
+from jaxrl_llm import methods
+
+ALPHAS, NEEDS, PROMPTS = (0.0, 0.25, 0.5, 0.75, 1.0), (0.5, 1.0), 4
+# Accuracy levels off at high rates, where the policy is all but deterministic.
+SEARCH = {"lr": (0.1, 0.3, 1.0, 3.0), "beta": (0.003, 0.02, 0.1)}
+
+
+def main(study: Study) -> None:
+    searched = partial(study.searched, steps=100, search=SEARCH, metric=WITH_TRACE, tuning_seeds=12)
+    for need, (mixing, gaps) in zip(study.size(NEEDS, NEEDS[:1]), study.panels(2, 2), strict=False):
+        print(f"Need {need}")
+        problem, variants = guessing(need), {f"alpha {x:g}": {"alpha": x} for x in ALPHAS}
+        mixed = searched(methods.bvpo, variants, *problem, prompts=PROMPTS)
+        for metric, label in ((WITH_TRACE, "with a trace"), (WITHOUT_TRACE, "without")):
+            scores = np.transpose([final(data[metric]) for data in mixed.values()])
+            mixing.errorbar(ALPHAS, *interval(scores), fmt="o-", label=label)
+            compare(dict(reversed(mixed.items())), metric)
+        mixing.set(xlabel="alpha", ylabel="held out", title=f"Need {need}")
+        mixing.legend(fontsize="small")
+
+        results = {"bvpo": mixed["alpha 0.5"], "dpo, half the pairs": mixed["alpha 1"]}
+        rivals = {
+            "dpo": (methods.dpo, problem, 2 * PROMPTS),
+            "simpo": (methods.simpo, problem, 2 * PROMPTS),
+        }
+        if need == NEEDS[-1]:
+            rivals["bvpo, short traces"] = (methods.bvpo, guessing(need, short=1), PROMPTS)
+        for name, (recipe, own, prompts) in study.size(rivals, {}).items():
+            results |= searched(recipe, {name: {}}, *own, prompts=prompts)
+        compare(results, WITH_TRACE, gaps)
+        compare(results, WITHOUT_TRACE)
+        gaps.set_title(f"Need {need}, answering with a trace")
+        for name, data in results.items():
+            pairs = data["trace/pairs" if "half" in name else "pairs"].sum("step")
+            print(f"{name}: beta {float(data['beta']):g}, {shown(pairs)} pairs")
+
+
+if __name__ == "__main__":
+    run(main)

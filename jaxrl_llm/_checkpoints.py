@@ -1,0 +1,110 @@
+"""Save and restore trees of arrays with orbax."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from jaxrl_llm._formats import FORMAT_VERSION, require_known
+from jaxrl_llm.errors import InputError, require
+
+_KEPT = 2
+_WRITE_SECONDS = 6 * 3600  # a terabyte may take hours
+# orbax logs a traceback for each failure that it also raises.
+logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+
+
+def _cause(error: BaseException) -> str:
+    return f"{(str(error).strip() or type(error).__name__).splitlines()[0]:.200}"
+
+
+@jax.jit
+def _bit_sums(arrays: list[jax.Array]) -> jax.Array:
+    words = (
+        x.view(jnp.uint32) if x.dtype.itemsize == 4 else x.astype(jnp.float32).view(jnp.uint32)
+        for x in arrays
+    )
+    return jnp.stack([x.sum() for x in words])
+
+
+def _checksums(tree: Any) -> dict[str, int]:
+    """A sum of each array's bits, on whatever devices. orbax would not notice a flipped one."""
+    paths, arrays = zip(*jax.tree.leaves_with_path(tree), strict=True)
+    return dict(
+        zip(map(jax.tree_util.keystr, paths), _bit_sums(list(arrays)).tolist(), strict=True)
+    )
+
+
+class Checkpoints:
+    """The two newest states, in `folder/STEP`. A state is written while training goes on."""
+
+    def __init__(self, folder: Path, read_only: bool = False) -> None:
+        self._folder = folder.resolve()
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=None if read_only else _KEPT,
+            cleanup_tmp_directories=not read_only,
+            create=not read_only,
+            read_only=read_only,
+            async_options=ocp.AsyncOptions(timeout_secs=_WRITE_SECONDS),
+        )
+        with self._writing():
+            self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    @property
+    def latest(self) -> int:
+        """The step of the newest checkpoint that is complete or under way, or 0."""
+        return int(self._manager.latest_step() or 0)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise InputError(
+                f"Cannot write a checkpoint in {self._folder} ({_cause(error)}). The last complete "
+                "one is intact. If the disk is full, free some space and repeat the command."
+            ) from error
+
+    def save(self, step: int, tree: dict[str, Any]) -> None:
+        """Returns once the arrays are copied. A write that fails raises from a later call."""
+        self.check()
+        if step > self.latest:
+            about = {"format_version": FORMAT_VERSION, "checksums": _checksums(tree)}
+            with self._writing():
+                self._manager.save(step, args=ocp.args.PyTreeSave(tree), custom_metadata=about)
+
+    def check(self) -> None:
+        with self._writing():
+            self._manager.check_for_errors()
+
+    def close(self) -> None:
+        """Wait for the last write."""
+        with self._writing():
+            self._manager.close()
+
+    def restore(self, target: dict[str, Any]) -> dict[str, Any]:
+        """The parts of the newest state that `target` describes, with its shapes and shardings."""
+        require(self.latest, f"{self._folder} holds no checkpoint. Let the run save one first.")
+        place = self._folder / str(self.latest)
+        try:
+            about = self._manager.metadata(self.latest).custom_metadata
+            require_known(about["format_version"], place)
+            layouts = ocp.checkpoint_utils.construct_restore_args(target)
+            args = ocp.args.PyTreeRestore(target, layouts, partial_restore=True)
+            restored = dict(self._manager.restore(self.latest, args=args))
+            for name, checksum in _checksums(restored).items():
+                if checksum != about["checksums"][name]:
+                    raise ValueError(f"{name} is not what was saved")
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The checkpoint {place} is damaged or belongs to another model or method "
+                f"({_cause(error)}). Move it away to use the one before."
+            ) from error
+        return restored

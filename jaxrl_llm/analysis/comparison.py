@@ -1,0 +1,149 @@
+"""`compare`: whether B differs from A by more than problems and seeds would explain."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxrl_llm.analysis import intervals
+from jaxrl_llm.analysis.sides import COMPARABLE, Result, Side, read
+from jaxrl_llm.errors import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What `compare` returns. Printing it gives a summary.
+
+    Attributes:
+        metric: What was compared.
+        a: A's mean.
+        b: B's mean.
+        difference: B's mean less A's.
+        interval: The difference's 95% interval.
+        detectable: The smallest true gap that such data would show four times in five.
+        design: How many seeds and problems there are, and what was paired.
+        notes: What was left out, and what the interval does not allow for.
+    """
+
+    metric: str
+    a: float
+    b: float
+    difference: float
+    interval: tuple[float, float]
+    detectable: float
+    design: str
+    notes: tuple[str, ...]
+
+    @property
+    def verdict(self) -> str:
+        """`B is higher`, `A is higher` or `No clear difference`."""
+        low, high = self.interval
+        return "B is higher" if low > 0 else "A is higher" if high < 0 else "No clear difference"
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        lines = [
+            f"{self.metric}: A {self.a:.4g}, B {self.b:.4g} ({self.design})",
+            f"Difference B - A: {self.difference:+.3g}, 95% interval {low:+.3g} to {high:+.3g}",
+            f"Verdict: {self.verdict}.",
+            f"Smallest detectable gap: {self.detectable:.3g} (found four times in five)",
+        ]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+
+def _names(a: list[Result], b: list[Result], metric: str | None) -> tuple[str, str]:
+    """The score to take from each side: by default the first that both have, or each one's own."""
+    first, second = ([x for x in s[0].scores if all(x in r.scores for r in s)] for s in (a, b))
+    shared = [name for name in first if name in second]
+    have = f"A has {', '.join(first) or 'none'}; B has {', '.join(second) or 'none'}."
+    require(first and second, f"The results on each side must have a score in common. {have}")
+    require(metric is None or metric in shared, f"Both sides need the metric {metric}. {have}")
+    return (metric or shared[0],) * 2 if shared else (first[0], second[0])
+
+
+def _tables(
+    a: list[Result], b: list[Result], names: tuple[str, str], shared_only: bool, notes: list[str]
+) -> list[np.ndarray]:
+    """Each side's scores as `[seeds, problems]`, on the problems that every result has."""
+    sides = [[r.scores[name] for r in side] for side, name in zip((a, b), names, strict=True)]
+    sets = [set(scores) for side in sides for scores in side]
+    shared, every = sorted(set.intersection(*sets)), set.union(*sets)
+    require(shared, "A and B have no problem in common. Evaluate both on the same data.")
+    require(
+        shared_only or len(shared) == len(every),
+        f"The results were not scored on the same problems: {len(shared)} of {len(every)} are in "
+        "all of them. Evaluate them on the same data, or compare those with --shared-only.",
+    )
+    if len(shared) < len(every):
+        notes.append(f"Left out {len(every) - len(shared)} problems that some results lack.")
+    tables = [np.array([[x[id] for id in shared] for x in side], float) for side in sides]
+    for result, row in zip(a + b, np.concatenate(tables), strict=True):
+        require(
+            np.isfinite(row).all(),
+            f"{result.name} has no finite value of this metric, as when a run diverges. "
+            "Choose another metric, or leave that result out and say so when you report.",
+        )
+    return tables
+
+
+def _cautions(label: str, side: list[Result]) -> list[str]:
+    seeds = [x.training_seed for x in side if x.training_seed is not None]
+    require(
+        len(set(seeds)) == len(seeds),
+        f"{label}'s evaluations have the training seeds {seeds}, and one that repeats is not a new "
+        "seed. Give one evaluation for each.",
+    )
+    first = side[0].settings
+    varying = [key for key in first if any(x.settings.get(key) != first[key] for x in side)]
+    if varying:
+        return [f"{label}'s results differ in more than their seed: {', '.join(varying)}."]
+    return [f"{label} is one result, so its variation over seeds is not counted."] * (len(side) < 2)
+
+
+def compare(
+    a: Side, b: Side, metric: str | None = None, *, shared_only: bool = False
+) -> Comparison:
+    """The difference B - A, paired by problem, and by seed where both sides have the same seeds.
+
+    Args:
+        a: An `Evaluation`, a slice of `Runs`, the folder of an evaluation or of a run, a folder of
+            those, a glob, `SWEEP:AXIS=VALUE,...`, or a list of any of these.
+        b: The same, for the other side.
+        metric: A score such as `greedy` or `pass@8`, or a logged metric, whose mean over the last
+            tenth of the steps is used. By default the first score that both sides have.
+        shared_only: Compare on the problems that all results have, when some have others.
+    """
+    first, second = read(a), read(b)
+    seeds = [[result.seed for result in side] for side in (first, second)]
+    paired = set(seeds[0]) == set(seeds[1]) and len(set(seeds[0])) == len(first) == len(second)
+    if paired:
+        second = [second[seeds[1].index(seed)] for seed in seeds[0]]
+    names, notes = _names(first, second, metric), _cautions("A", first) + _cautions("B", second)
+    x, y = _tables(first, second, names, shared_only, notes)
+    problems, reach = x.shape[1], float(np.ptp(np.concatenate([x, y])))
+    require(
+        problems > 1 or min(len(x), len(y)) > 1,
+        f"A single seed gives one value of {names[0]}, which has no interval. Give two or more "
+        "seeds on each side, or compare a score that has a value for each problem.",
+    )
+    one, other = first[0].settings, second[0].settings
+    if keys := ", ".join(k for k in COMPARABLE if k in one and one[k] != other.get(k, one[k])):
+        notes.append(f"A and B differ in their {keys}, so their scores may not be comparable.")
+    design = [f"{problems} problems, paired"] * (problems > 1)
+    if len(x) == len(y) == 1:
+        estimate = intervals.over_problems(y[0] - x[0], reach)
+        notes[:2] = ["One result on each side says nothing about other training seeds."]
+    else:
+        estimate = intervals.over_seeds_and_problems([y - x] if paired else [y, -x], reach)
+        design += [
+            f"{len(x)} seeds, paired" if paired else f"{len(x)} and {len(y)} seeds, unpaired"
+        ]
+    return Comparison(
+        " against ".join(dict.fromkeys(names)),
+        float(x.mean()),
+        float(y.mean()),
+        estimate.mean,
+        estimate.interval,
+        estimate.detectable,
+        "; ".join(design),
+        tuple(notes),
+    )

@@ -1,0 +1,272 @@
+"""`evaluate`: score a model's responses, or completions made elsewhere."""
+
+import collections
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_llm import __version__
+from jaxrl_llm._formats import read_settings, writing
+from jaxrl_llm.analysis import responses, results, scores, wins
+from jaxrl_llm.analysis.results import Evaluation
+from jaxrl_llm.analysis.scores import Row
+from jaxrl_llm.data._turns import problem_id
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.policies import LanguageModel
+from jaxrl_llm.rewards import Judge, calling, math
+from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.tasks.encoded import Encoded
+from jaxrl_llm.tasks.text import TextTask, columns_of
+
+_GRADED_AT_ONCE = 256
+_IDS = ("problem_id", "question_id", "uid", "id")
+
+
+def ungraded(completions: Sequence[Any]) -> list[None]:
+    """Stands in for the reward of a task that is only answered."""
+    return [None] * len(completions)
+
+
+def check(samples: int, batch: int = 1, seed: int = 0) -> None:
+    """Refuse sizes that cannot be used."""
+    for name, value, low in (("samples", samples, 0), ("batch", batch, 1), ("seed", seed, 0)):
+        whole = isinstance(value, int | np.integer) and low <= value < 2**32
+        require(whole, f"{name} must be a whole number from {low} and below 2**32, not {value!r}.")
+
+
+def _counter(verb: str, total: int, shown: bool) -> Callable[[int], None]:
+    """A function that reports progress, at most every five seconds."""
+    last = [time.monotonic()]
+
+    def done(count: int) -> None:
+        if shown and time.monotonic() > last[0] + 5:
+            last[0] = time.monotonic()
+            print(f"{verb} {count:,} of {total:,} completions", file=sys.stderr)
+
+    return done
+
+
+def _baseline(
+    source: str | Path | None, judge: Judge | None, rows: Sequence[Row]
+) -> dict[str, str]:
+    require(bool(source) == bool(judge), "A win rate needs both a baseline and a judge.")
+    return wins.baseline_outputs(source, rows) if source else {}
+
+
+@jax.jit(static_argnames="group")
+def _sample(policy: LanguageModel, prompts: Prompts, key: Any, group: int, greedy: bool) -> Rollout:
+    return policy.sample(prompts, key, group, greedy)
+
+
+def _generate(
+    policy: Any, data: Encoded, sampling: dict[str, Any], folder: Path | None, progress: bool
+) -> list[dict[str, Any]]:
+    """Greedy responses and then samples. Each batch is saved, and none is made twice."""
+    samples, size, key = sampling["samples"], sampling["batch"], jax.random.key(sampling["seed"])
+    plan = [*responses.batches(data.size, min(size, data.size), 1, 0)]
+    if samples:
+        group = -(-samples // -(-samples // size))  # equal parts, if one batch cannot hold them
+        plan += responses.batches(data.size, min(size // group, data.size), group, samples)
+    ends = np.cumsum([0] + [batch.real_prompts * batch.real_group for batch in plan])
+    rows = results.earlier_rows(folder, sampling) if folder else []
+    first = int(np.searchsorted(ends, len(rows), "right")) - 1
+    rows, done = rows[: ends[first]], _counter("Generated", ends[-1], progress)
+    if folder:
+        results.write(folder / "completions.jsonl", rows)
+    for number, batch in enumerate(plan[first:], first):
+        prompts, own_key = data.prompts(batch.ids), jax.random.fold_in(key, number)
+        rollout = _sample(policy, prompts, own_key, batch.group, batch.greedy)
+        new = responses.rows_of(data, rollout, batch)
+        if folder:
+            with writing(folder), (folder / "completions.jsonl").open("a") as file:
+                file.write(results.lines(new))
+        rows += new
+        done(len(rows))
+    return rows
+
+
+def _notes(rows: Sequence[Row], main: Sequence[Row], found: dict[str, scores.Score]) -> list[str]:
+    sizes = collections.Counter(row["problem_id"] for row in main).values()
+    counts = {
+        "were cut off by max_new_tokens": sum(x.get("finished") is False for x in rows),
+        "got no reward and are left out": any(x["rewards"] for x in rows)
+        * sum(not x["rewards"] for x in rows),
+        "lack one of the rewards and are left out of their sum": sum(
+            x["reward"] is None for x in rows if x["rewards"]
+        ),
+        "got no verdict and are left out": sum(x.get("win", 0) is None for x in main),
+    }
+    notes = [f"{n} of {len(rows)} completions {what}." for what, n in counts.items() if n]
+    if min(sizes) < max(sizes):
+        notes.append(f"Problems have {min(sizes)} to {max(sizes)} samples, and count equally.")
+    return notes + ["Nothing was scored, for want of a gold, a reward or a judge."] * (not found)
+
+
+def _score(
+    rows: Sequence[Row],
+    rewards: Sequence[calling.RewardFunction],
+    baseline: dict[str, str],
+    judge: Judge | None,
+    settings: dict[str, Any],
+    notes: Sequence[str],
+    folder: Path | None,
+    progress: bool,
+) -> Evaluation:
+    """Grade, judge and save. The headline's rows are the samples, or else the greedy ones."""
+    rewards = [function for function in rewards if function is not ungraded]
+    done = _counter("Graded", len(rows), progress)
+    rows = responses.graded(rows, rewards, _GRADED_AT_ONCE, done)
+    rows = [{k: x for k, x in row.items() if k not in ("completion_ids", "_row")} for row in rows]
+    found, sampled = scores.summarise(rows), not all(row["greedy"] for row in rows)
+    main, rest = ([x for x in rows if x["greedy"] != side] for side in (sampled, not sampled))
+    for name in calling.names_of(rewards) * (len(rewards) > 1):
+        own = [{"problem_id": x["problem_id"], "value": x["rewards"].get(name)} for x in main]
+        if each := scores.means(own, "value"):
+            share = all(x["value"] in (0, 1, None) for x in own)
+            found[f"objective/{name}"] = scores.score(each, share)
+    if judge:
+        main = [*wins.judged(main, baseline, judge, _counter("Judged", len(main), progress))]
+        found |= wins.win_rates(main, baseline)
+    headline = next(iter(found.values()), None)
+    settings |= {"rewards": [*calling.names_of(rewards)], "version": __version__}
+    settings["reward_settings"] = [*map(calling.settings_of, rewards)]
+    evaluation = Evaluation(
+        found,
+        headline.mean if headline and any(x["correct"] is not None for x in rows) else None,
+        len(headline.by_problem if headline else scores.grouped(main, "problem_id")),
+        [*notes, *_notes([*main, *rest], main, found)],
+        settings | (judge.settings if judge else {}),
+        [*main, *rest],
+    )
+    if folder:
+        files = {"graded.jsonl": main, "greedy.jsonl": rest}
+        if judge or "answer" not in columns_of(main):
+            files |= wins.exports(main, Path(settings["model"]).name or "model")
+        for name in filter(files.get, files):
+            results.write(folder / name, files[name])
+        evaluation._save(folder)
+    return evaluation
+
+
+def evaluate(
+    policy: LanguageModel,
+    task: TextTask,
+    *,
+    samples: int = 0,
+    seed: int = 0,
+    batch: int = 32,
+    baseline: str | Path | None = None,
+    judge: Judge | None = None,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Score `policy` on the task's held-out rows, or on all its rows if none are held out.
+
+    Args:
+        policy: A language model, with the temperature and filters to sample with.
+        task: Prompts and rewards.
+        samples: Responses to draw for each problem, besides the greedy one.
+        seed: With `batch`, fixes those draws.
+        batch: The most responses to generate at once.
+        baseline: A file of prompts and outputs, or an evaluation's folder, for a win rate.
+        judge: Compares each response with the baseline's, in both orders.
+        out: A folder for the results. If it holds this evaluation unfinished, that resumes.
+        progress: Whether to report on standard error.
+    """
+    check(samples, batch, seed)
+    require(isinstance(task, TextTask), f"task must be a TextTask, not a {type(task).__name__}.")
+    task, problems = task.for_held_out(), task.held_out or task.rows
+    data, outputs = Encoded(task, problems, policy), _baseline(baseline, judge, problems)
+    notes = [*task.notes]
+    if data.dropped:
+        notes.append(
+            f"Dropped {data.dropped} of {len(problems)} prompts for being longer than "
+            f"max_prompt_tokens ({data.limit}). They are in no score."
+        )
+    if data.untemplated:
+        notes.append("The prompts were sent without the model's chat template. --chat applies it.")
+    grading = ("rewards", "reward_settings", "monitors")
+    described = {k: x for k, x in task.describe().items() if k not in grading}
+    sampling = policy.describe() | described | {"samples": samples, "seed": seed, "batch": batch}
+    settings = sampling | {"dropped": data.dropped, "baseline": baseline and str(baseline)}
+    if policy.name and (Path(policy.name) / "metrics.jsonl").is_file():
+        settings["training_seed"] = read_settings(Path(policy.name))["seed"]
+    with results.claim(out) as folder:
+        rows = _generate(policy, data, sampling, folder, progress)
+        try:
+            return _score(rows, task.rewards, outputs, judge, settings, notes, folder, progress)
+        except InputError as error:
+            kept = f" The completions are kept in {out}, and the same out will reuse them."
+            raise InputError(f"{error}{kept * bool(out)}") from error
+
+
+def _identified(rows: Sequence[Row], samples: int) -> list[dict[str, Any]]:
+    """Rows with their problem's id: from the prompt, or an id column, or their place."""
+    result = []
+    for i, row in enumerate(rows):
+        require(
+            isinstance(row.get("completion"), str), f"Row {i + 1} needs text as its completion."
+        )
+        given = next((row[name] for name in _IDS if row.get(name) is not None), None)
+        place = f"#{i // (samples or 1)}" if given is None else given
+        id = problem_id(row.get("prompt") or f"{place} {row.get('answer')}")
+        own = {"problem_id": id, "greedy": row.get("greedy") is True}
+        result.append(responses.set_aside(row, responses.GRADES) | own)
+    sizes = {
+        len(own)
+        for own in scores.grouped([x for x in result if not x["greedy"]], "greedy").values()
+    }
+    require(
+        not samples or sizes == {samples},
+        f"samples is {samples}, but the problems have {sorted(sizes)} rows. Without a prompt or an "
+        "id, a problem's rows must follow one another with the same answer.",
+    )
+    return result
+
+
+def evaluate_completions(
+    rows: Sequence[Row],
+    rewards: Sequence[calling.RewardFunction] | None = None,
+    *,
+    samples: int = 0,
+    model: str = "model",
+    baseline: str | Path | None = None,
+    judge: Judge | None = None,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Score completions made elsewhere. Arguments that are not listed are as in `evaluate`.
+
+    Args:
+        rows: Each has a `completion`. Those with the same `prompt`, or else the same `problem_id`,
+            `question_id`, `uid` or `id`, are samples of one problem.
+        rewards: By default `math`, if the rows have an `answer`.
+        samples: For rows with no prompt and no id: how many in a row belong to one problem.
+        model: The name to record for whatever wrote the completions.
+    """
+    check(samples)
+    require(len(rows), "There are no completions to grade.")
+    columns, named = columns_of(rows), _identified(rows, samples)
+    rewards = [math] * ("answer" in columns) if rewards is None else rewards
+    require(not callable(rewards), "rewards must be a list of functions.")
+    for function in rewards:
+        calling.check_signature(function, columns)
+    require(
+        rewards or any("prompt" in row for row in rows),
+        "These completions have no answer to be graded against. Add that column, or a reward.",
+    )
+    outputs, notes = _baseline(baseline, judge, rows), []
+    unnamed = [x for x in rows if not samples and all(x.get(k) is None for k in ("prompt", *_IDS))]
+    if repeats := len(unnamed) - len({(x["completion"], str(x.get("answer"))) for x in unnamed}):
+        notes.append(
+            f"With no prompt or id, each row counts as a problem, though {repeats} repeat others. "
+            "If they are samples of one, the interval is too narrow: add an id, or give --samples."
+        )
+    settings = {"model": model, "baseline": baseline and str(baseline)}
+    with results.claim(out) as folder:
+        return _score(named, rewards, outputs, judge, settings, notes, folder, progress)

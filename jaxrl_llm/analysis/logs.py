@@ -1,0 +1,87 @@
+"""Read a run folder, which may still be growing or may end in the middle of a line."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxrl_llm._formats import read_lines, read_settings, whole_lines
+from jaxrl_llm.errors import InputError, require
+
+Line = Mapping[str, Any]
+_T = TypeVar("_T")
+_STEP = re.compile(rb'"step":\s*(\d+)')
+SAMPLED_STEPS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Logs:
+    """What a run recorded. Each metric has a value for each step, NaN where there was none."""
+
+    settings: Mapping[str, Any]
+    metrics: Mapping[str, np.ndarray]
+    samples: Sequence[Line] = ()  # of a few steps only
+    held_out: Sequence[Line] = ()
+
+    def known(self, name: str) -> np.ndarray:
+        """A metric's finite values: none, if it was not logged."""
+        values = np.asarray(self.metrics.get(name, ()), float)
+        return values[np.isfinite(values)]
+
+    def recent(self, name: str) -> np.ndarray:
+        """The last tenth of the `known` values, and at least five if there are that many."""
+        values = self.known(name)
+        return values[-max(5, len(values) // 10) :]
+
+
+def spread(items: Sequence[_T], count: int) -> list[_T]:
+    """At most `count` evenly spaced items, with the first and the last."""
+    places = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return [items[round(place)] for place in places]
+
+
+def columns(lines: Sequence[Line]) -> dict[str, np.ndarray]:
+    """An array for each name that has a number in some line."""
+    found: dict[str, np.ndarray] = {}
+    for i, line in enumerate(lines):
+        for name, value in line.items():
+            if isinstance(value, int | float):
+                if name not in found:
+                    found[name] = np.full(len(lines), np.nan)
+                found[name][i] = value
+    return found
+
+
+def _read_log(path: Path, at_most: int | None = None) -> Sequence[Line]:
+    """The lines of every step, or of `at_most` steps from across the run."""
+    steps = [int(x[1]) if x else -1 for x in map(_STEP.search, whole_lines(path))]
+    if -1 in steps:
+        raise InputError(f"Line {steps.index(-1) + 1} of {path} has no step. Restore the file.")
+    kept = set(spread(sorted(set(steps)), at_most or len(steps)))
+    return read_lines(path, [step in kept for step in steps])
+
+
+def read(folder: str | Path) -> Logs:
+    """The logs in a run's folder."""
+    path = Path(folder).expanduser()
+    config = path / "config.json"
+    try:
+        require(
+            config.is_file() and b'"format_version"' in config.read_bytes(),
+            f"{folder} is not a run folder: it has no config.json of a run. "
+            "Give the folder that train wrote, its --out.",
+        )
+        settings = read_settings(path)
+        require(
+            settings.get("kind") != "sweep",
+            f"{folder} holds a sweep, whose results are its results.csv, curves.png and grid.png. "
+            "Give a folder that train wrote.",
+        )
+        metrics = columns(_read_log(path / "metrics.jsonl"))
+        samples = _read_log(path / "samples.jsonl", SAMPLED_STEPS)
+        return Logs(settings, metrics, samples, _read_log(path / "held_out.jsonl"))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error}. Check its files.") from None

@@ -1,0 +1,141 @@
+"""An evaluation's result, and the folder that holds it."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrl_llm._formats import locked, read_lines, replace_file
+from jaxrl_llm.analysis.scores import Row, Score
+from jaxrl_llm.errors import InputError, require
+
+_FORMAT_VERSION = 1
+
+
+def lines(rows: Sequence[Row]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+def write(path: Path, content: Any) -> None:
+    """Write JSON or JSON Lines, so that a crash leaves the old file or the new."""
+    if path.suffix == ".jsonl":
+        return replace_file(path, lines(content))
+    replace_file(path, json.dumps(content, indent=2, default=str) + "\n")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` returns. Printing it gives a table.
+
+    Attributes:
+        scores: By name, such as `avg@8`, `pass@8`, `majority@8`, `greedy` or `win_rate`. Each has
+            a `mean`, its 95% `interval`, and its value `by_problem`. The first is the headline.
+        accuracy: The headline's mean, if the one reward is always 0 or 1.
+        problems: How many problems are behind the headline.
+        notes: What was left out or cut short.
+        settings: The model, the data, the sampling and the rewards.
+        rows: The graded completions. `load` leaves them in their file.
+    """
+
+    scores: dict[str, Score]
+    accuracy: float | None
+    problems: int
+    notes: list[str]
+    settings: dict[str, Any]
+    rows: Sequence[Row] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The headline's 95% interval."""
+        return next((score.interval for score in self.scores.values()), None)
+
+    def __str__(self) -> str:
+        title = f"Problems: {self.problems}." + " Scores, with 95% intervals:" * bool(self.scores)
+        table, width = [title], max(map(len, self.scores), default=0)
+        for name, score in self.scores.items():
+            form = "{:.1%}" if self.accuracy is not None or "win_rate" in name else "{:.4g}"
+            ends = " to ".join(map(form.format, score.interval or ())) or "needs two problems"
+            table.append(f"  {name:{width}}  {form.format(score.mean):>7}  ({ends})")
+        return "\n".join([*table, *(f"Note: {note}" for note in self.notes)])
+
+    def _save(self, folder: Path) -> None:
+        scores = self.scores.items()
+        summary = {
+            "format_version": _FORMAT_VERSION,
+            "metric": next(iter(self.scores), None),
+            "accuracy": self.accuracy,
+            "interval": self.interval,
+            "problems": self.problems,
+            "scores": {name: {"mean": x.mean, "interval": x.interval} for name, x in scores},
+            "notes": self.notes,
+            "settings": self.settings,
+            "by_problem": {name: x.by_problem for name, x in scores},
+        }
+        write(folder / "eval.json", summary)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Evaluation":
+        """Read the `eval.json` of a finished evaluation."""
+        path = Path(folder).expanduser()
+        path = path if path.is_file() else path / "eval.json"
+        try:
+            saved = json.loads(path.read_bytes())
+            if (version := saved["format_version"]) <= _FORMAT_VERSION:
+                scores = {
+                    name: Score(x["mean"], x["interval"] and (*x["interval"],), values)
+                    for name, x in saved["scores"].items()
+                    if (values := saved["by_problem"][name])
+                }
+                return cls(
+                    scores, *(saved[x] for x in ("accuracy", "problems", "notes", "settings"))
+                )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{path} is not a result of eval. Give the --out of one.") from None
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{_FORMAT_VERSION}. Upgrade jaxrl_llm."
+        )
+
+
+def require_free(out: str | Path) -> None:
+    """Refuse a folder that is not new, empty or an unfinished evaluation's."""
+    folder = Path(out).expanduser()
+    require(not folder.is_file(), f"{out} is a file. Choose a folder for out.")
+    files = [file.name for file in folder.glob("[!.]*")]
+    require("eval.json" not in files, f"{out} holds an evaluation already. Choose another out.")
+    require(
+        not files or "sampling.json" in files,
+        f"{out} holds other files. Choose an empty or new folder for out.",
+    )
+
+
+@contextlib.contextmanager
+def claim(out: str | Path | None) -> Iterator[Path | None]:
+    """Hold `out`, if there is one, against other evaluations."""
+    if out is None:
+        yield None
+        return
+    require_free(out)
+    folder = Path(out).expanduser()
+    with locked(folder, out, "evaluation"):
+        yield folder
+
+
+def earlier_rows(folder: Path, sampling: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The completions that an unfinished evaluation made, if it sampled in the same way."""
+    rows, now = read_lines(folder / "completions.jsonl"), json.loads(json.dumps(sampling))
+    if rows:
+        try:
+            before = dict(json.loads((folder / "sampling.json").read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(f"{folder}/sampling.json is damaged. Choose another out.") from None
+        changed = [f"{k} was {before.get(k)!r}" for k, x in now.items() if before.get(k) != x]
+        require(
+            not changed,
+            f"{folder} holds completions made with other settings: {'; '.join(changed)}. "
+            "Repeat those settings, or choose another out.",
+        )
+    write(folder / "sampling.json", now)
+    return rows

@@ -1,0 +1,86 @@
+"""From graded completions to scores, each with a value for every problem and an interval."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl_llm.analysis import intervals
+from jaxrl_llm.errors import require
+
+Row = Mapping[str, Any]
+WHOLE = "all"  # stands for the problem, where a score is not a mean over problems
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A `mean` over problems, its 95% `interval`, and the value for each problem by its id."""
+
+    mean: float
+    interval: tuple[float, float] | None
+    by_problem: dict[str, float] = dataclasses.field(repr=False)
+
+
+def score(by_problem: Mapping[str, float], share: bool) -> Score:
+    """Summarise values that are a `share` from 0 to 1, or else unbounded and so need two."""
+    values, interval = np.array([*by_problem.values()], float), None
+    if share:
+        interval = intervals.wilson(values)
+    elif len(values) > 1:
+        interval = intervals.over_problems(values, np.ptp(values)).interval
+    return Score(
+        float(values.mean()), interval, dict(zip(by_problem, values.tolist(), strict=True))
+    )
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that `k` of the samples, drawn without replacement, hold a right one."""
+    require(1 <= k <= samples, f"pass@{k} needs k from 1 to the {samples} samples of a problem.")
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _majority(samples: Sequence[Row]) -> float:
+    """The reward of the commonest answer, averaged over a tie. Samples without one abstain."""
+    votes = collections.Counter(row["extracted"] for row in samples if row["extracted"] is not None)
+    most = max(votes.values(), default=0)
+    return float(np.mean([row["reward"] for row in samples if votes[row["extracted"]] == most]))
+
+
+def grouped(rows: Sequence[Row], column: str) -> dict[str, list[Row]]:
+    """Each problem's rows that have a value in `column`."""
+    problems = collections.defaultdict(list)
+    for row in rows:
+        if row.get(column) is not None:
+            problems[row["problem_id"]].append(row)
+    return dict(problems)
+
+
+def means(rows: Sequence[Row], column: str) -> dict[str, float]:
+    """Each problem's mean of `column`, so that its samples together count once."""
+    return {
+        id: float(np.mean([x[column] for x in own])) for id, own in grouped(rows, column).items()
+    }
+
+
+def summarise(rows: Sequence[Row]) -> dict[str, Score]:
+    """Every score that the rows' `reward` allows: those of the samples, then the greedy one."""
+    binary = any(row["correct"] is not None for row in rows)
+    samples = [row for row in rows if not row["greedy"]]
+    values = {}
+    if problems := grouped(samples, "reward"):
+        # A sample that could not be graded lowers the k of pass@k, but does not rename avg@k.
+        count, fewest = (min(map(len, x.values())) for x in (grouped(samples, "greedy"), problems))
+        values[f"avg@{count}"] = means(samples, "reward")
+        for k in range(2, fewest + 1):
+            if binary and (k == fewest or k.bit_count() == 1):
+                values[f"pass@{k}"] = {
+                    id: pass_at(k, sum(row["correct"] for row in own), len(own))
+                    for id, own in problems.items()
+                }
+        if binary and count > 1 and "extracted" in samples[0]:
+            values[f"majority@{count}"] = {id: _majority(own) for id, own in problems.items()}
+    values["greedy"] = means([row for row in rows if row["greedy"]], "reward")
+    return {name: score(each, binary) for name, each in values.items() if each}

@@ -1,0 +1,126 @@
+"""Read one side of a comparison: evaluations, run folders or a slice of a sweep."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from jaxrl_llm._formats import FREE_SETTINGS, read_lines, read_settings
+from jaxrl_llm.analysis.results import Evaluation
+from jaxrl_llm.analysis.runs import Runs
+from jaxrl_llm.analysis.scores import WHOLE
+from jaxrl_llm.errors import require
+
+Side: TypeAlias = str | Path | Evaluation | Runs | Sequence[str | Path | Evaluation | Runs]
+_FREE = {"seed", *FREE_SETTINGS} - {"steps"}  # a finished run's length does bear on its scores
+COMPARABLE = (
+    *("rewards", "reward_settings", "baseline", "judge"),
+    *("max_new_tokens", "temperature", "top_k", "top_p", "system", "chat", "thinking"),
+)
+
+
+class Result(NamedTuple):
+    """One seed's scores by problem, the most telling first."""
+
+    name: str
+    seed: int | None
+    scores: dict[str, dict[str, float]]
+    settings: dict[str, Any]  # those that should be the same for every seed
+    training_seed: int | None = None  # of the run that an evaluation scored
+
+
+def _evaluation(evaluation: Evaluation, name: str) -> Result:
+    settings = evaluation.settings
+    scores = {name: score.by_problem for name, score in evaluation.scores.items()}
+    same = {key: settings[key] for key in COMPARABLE if key in settings}
+    trained = settings.get("training_seed")
+    return Result(name, settings.get("seed") if trained is None else trained, scores, same, trained)
+
+
+def _run(path: Path) -> Result:
+    """A run's last held-out scores, then each metric's mean over the last tenth of the steps."""
+    settings, lines = read_settings(path), read_lines(path / "metrics.jsonl")
+    require(
+        lines and len(lines) >= settings["steps"],
+        f"The run {path} has done {len(lines)} of its {settings['steps']} steps. Finish it first.",
+    )
+    held_out = [x for x in read_lines(path / "held_out.jsonl") if x["step"] == lines[-1]["step"]]
+    scores = held_out[-1].get("by_problem", {}) if held_out else {}
+    last = lines[-max(1, round(len(lines) / 10)) :]
+    for name in ("reward", *lines[-1]):
+        scores[name] = {WHOLE: np.array([line.get(name) for line in last], float).mean()}
+    same = {key: value for key, value in settings.items() if key not in _FREE}
+    return Result(str(path), settings["seed"], scores, same)
+
+
+def _lanes(runs: Runs) -> list[Result]:
+    several = {name: x for name, x in runs.axes.items() if name != "seed" and len(x) > 1}
+    require(
+        not several,
+        f"This sweep has several settings, {several}. Choose one value of each, as in "
+        f"FOLDER:{','.join(f'{name}={x[0]}' for name, x in several.items())} or with Runs.sel.",
+    )
+    names = [
+        name for name in ("held_out", "reward", *map(str, runs.metrics)) if name in runs.metrics
+    ]
+    finals = {name: runs.final(name).values.ravel() for name in names}
+    return [
+        Result(f"Seed {seed}", seed, {name: {WHOLE: x[i]} for name, x in finals.items()}, {})
+        for i, seed in enumerate(runs.axes["seed"])
+    ]
+
+
+def _slice(runs: Runs, place: str) -> Runs:
+    """The part of a sweep that `AXIS=VALUE,...` names."""
+    for name, _, text in (part.strip().partition("=") for part in place.split(",") if part):
+        name, value = name.replace("-", "_"), text.replace("_", "-").lower()
+        number = pd.to_numeric(text, errors="coerce")
+        labels = runs.axes.get(name, [])
+        matches = [x for x in labels if x == number or str(x).replace("_", "-").lower() == value]
+        runs = runs.sel(**{name: matches[0] if matches else text})
+    return runs
+
+
+def _folder(path: Path) -> list[Result]:
+    if path.name == "eval.json" or (path / "eval.json").is_file():
+        return [_evaluation(Evaluation.load(path), str(path))]
+    if (path / "metrics.npz").is_file():
+        return _lanes(Runs.load(path))
+    return [_run(path)] if (path / "metrics.jsonl").is_file() else []
+
+
+def _paths(text: str) -> list[Path]:
+    """The paths that a name, a glob or a list with commas gives."""
+    if (path := Path(text).expanduser()).exists():
+        return [path]
+    if "," in text.strip(", "):
+        return [path for part in text.split(",") if part.strip() for path in _paths(part.strip())]
+    found = sorted(map(Path, glob.glob(str(path))))
+    require(found, f"There is nothing at {text}. Check the path.")
+    return found
+
+
+def read(side: Side) -> list[Result]:
+    """A result for each seed of one side."""
+    if isinstance(side, Evaluation):
+        return [_evaluation(side, "An evaluation")]
+    if isinstance(side, Runs):
+        return _lanes(side)
+    if isinstance(side, list | tuple) and side:
+        return [result for each in side for result in read(each)]
+    require(
+        isinstance(side, str | Path) and side,
+        f"Compare evaluations, slices of sweeps or folders such as run.out, not {side!r:.60}.",
+    )
+    sweep, colon, place = str(side).rpartition(":")
+    if colon and "=" in place:
+        return _lanes(_slice(Runs.load(sweep), place))
+    results = []
+    for path in dict.fromkeys(_paths(str(side))):
+        found = _folder(path) or [x for inner in sorted(path.glob("*")) for x in _folder(inner)]
+        require(found, f"{path} holds no finished evaluation, run or sweep. Give the --out of one.")
+        results += found
+    return results

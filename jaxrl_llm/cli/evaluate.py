@@ -1,0 +1,171 @@
+"""The `eval` command."""
+
+import dataclasses
+import datetime
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import tyro
+
+from jaxrl_llm.cli.data import Source
+from jaxrl_llm.cli.rewards import Grading
+from jaxrl_llm.errors import require
+
+if TYPE_CHECKING:
+    from jaxrl_llm.analysis.results import Evaluation
+    from jaxrl_llm.data import Table
+
+_BENCHMARKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "math500": ("HuggingFaceH4/MATH-500", {"split": "test"}),
+    "amc23": ("math-ai/amc23", {"split": "test"}),
+    "aime24": ("HuggingFaceH4/aime_2024", {"split": "train"}),
+    "aime25": ("math-ai/aime25", {"split": "test"}),
+    "minerva": ("math-ai/minervamath", {"split": "test"}),
+    "olympiadbench": ("Hothan/OlympiadBench", {"config": "OE_TO_maths_en_COMP", "split": "train"}),
+    "gsm8k": ("openai/gsm8k", {"config": "main", "split": "test"}),
+}
+_MODEL_FLAGS = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
+_GENERATING = ("model", "data", "limit", "chat", "system", "no_thinking", "language", "references")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Eval(Grading, Source):
+    """Score a model, or completions made elsewhere, with 95 percent intervals over problems.
+
+    Example: jaxrl-llm eval --model runs/first --data math-500 --samples 8 --out evals/first
+    """
+
+    model: str | None = None
+    """A Hugging Face Hub id, a model's folder or a run's."""
+    data: str | None = None
+    """A file, a folder or a Hub id, or one of MATH-500, AMC23, AIME24, AIME25, Minerva,
+    OlympiadBench and GSM8K. By default the prompts of the baseline's file."""
+    completions: str | None = None
+    """In place of a model and data: rows of `completion` and `answer` made elsewhere."""
+    completion_column: str | None = None
+    """The column to grade in --completions, if its name is unusual or there are several."""
+    samples: int = 0
+    """Responses to draw for each problem, besides the greedy one. With --completions that have no
+    prompt or id: how many rows in a row belong to one problem."""
+    baseline: str | None = None
+    """A file of prompts and outputs, or an evaluation's folder, for a win rate by --judge."""
+    out: Path | None = None
+    """The folder for eval.json and graded.jsonl: by default a new one under evals/."""
+    limit: int | None = None
+    """Take only this many problems, from the start."""
+    chat: bool = False
+    """Send text in a `prompt` column as a user's message, as happens if the run did so."""
+    system: str | None = None
+    """A system message for every prompt that has none: by default the run's."""
+    no_thinking: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Have a thinking model answer at once, as happens if the run did so."""
+    max_new_tokens: int | None = None
+    """The longest response: by default 256."""
+    max_prompt_tokens: int | None = None
+    """Longer prompts are dropped and counted: by default 1024, or what the context leaves."""
+    temperature: float | None = None
+    """Of the samples: by default 1."""
+    top_k: int | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens that hold this much probability."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The type to compute in: by default float32 on a CPU and bfloat16 elsewhere."""
+    batch: int = 32
+    """The most responses to generate at once. Lower it to save memory."""
+    seed: int = 0
+    """With --batch, fixes the samples."""
+    monitor: tyro.conf.Suppress[list[str]] = dataclasses.field(default_factory=list)
+
+    def _table(self, **more: Any) -> "Table":
+        from jaxrl_llm import data
+
+        source = Path(self.data or self.baseline or "").expanduser()
+        name = "" if source.exists() else str(source).lower().replace("-", "").replace("_", "")
+        require(
+            not (source / "eval.json").is_file(),
+            f"{source} is an evaluation and not a data set. Give --data, as that evaluation did.",
+        )
+        where, options = _BENCHMARKS.get(name, (str(source), {}))
+        table = data.load(where, **options | self.options() | more)
+        if name == "minerva":  # its golds that are not whole numbers are rounded
+            for row in table.rows:
+                row["tolerance"] = 0.0 if row.get("answer", "").lstrip("-").isdecimal() else 0.01
+        return table
+
+    def _of_model(self, out: Path) -> "Evaluation":
+        from jaxrl_llm import policies, rewards, tasks
+        from jaxrl_llm._formats import read_settings
+        from jaxrl_llm.analysis import evaluation, wins
+        from jaxrl_llm.tasks.files import usable
+
+        folder = Path(str(self.model)).expanduser()
+        run = read_settings(folder) if (folder / "metrics.jsonl").is_file() else {}
+        system = run.get("system") if self.system is None else self.system
+        table = self._table(chat=bool(self.chat or run.get("chat") or system))
+        if self.baseline:
+            wins.baseline_outputs(self.baseline, table.rows[: self.limit])
+        has_gold = any("answer" in row for row in table.rows)
+        functions = self.reward_functions() or [rewards.math if has_gold else evaluation.ungraded]
+        table = usable(table, functions)
+        described: dict[str, Any] = {x: getattr(table, x) for x in ("chat", "name", "notes")}
+        task = tasks.TextTask(table.rows[: self.limit], functions, system=system, **described)
+        judge = self.load_judge() if self.baseline else None
+        given: dict[str, Any] = {k: x for k in _MODEL_FLAGS if (x := getattr(self, k)) is not None}
+        given |= {"thinking": False} if self.no_thinking or run.get("thinking") is False else {}
+        print(f"Loading {self.model} for {len(task.rows):,} problems ...", file=sys.stderr)
+        policy = policies.language_model(str(self.model), **given)
+        options = {name: getattr(self, name) for name in ("samples", "seed", "batch", "baseline")}
+        return evaluation.evaluate(policy, task, judge=judge, out=out, **options)
+
+    def _of_completions(self, out: Path) -> "Evaluation":
+        from jaxrl_llm import data
+        from jaxrl_llm.analysis.evaluation import evaluate_completions
+
+        for name in (*_GENERATING, *_MODEL_FLAGS):
+            require(
+                getattr(self, name) == getattr(Eval, name),
+                f"--{name.replace('_', '-')} does not apply to --completions. Remove one of them.",
+            )
+        options = self.options() | {"completion_column": self.completion_column}
+        table = data.load_completions(str(self.completions), **options)
+        for note in table.notes:
+            print(note, file=sys.stderr)
+        return evaluate_completions(
+            table.rows,
+            self.reward_functions() or None,
+            samples=self.samples,
+            model=str(table.rows[0].get("generator") or Path(table.name).stem),
+            baseline=self.baseline,
+            judge=self.load_judge() if self.baseline else None,
+            out=out,
+        )
+
+    def run(self) -> None:
+        """Print the scores. Whatever is cheap to check comes before a model is loaded."""
+        require(
+            self.completions or (self.model and (self.data or self.baseline)),
+            "Give --model and --data, or --completions FILE.",
+        )
+        require(
+            self.completions or not self.completion_column,
+            "--completion-column needs --completions.",
+        )
+        require(
+            self.limit is None or self.limit > 0, f"--limit must be 1 or more, not {self.limit}."
+        )
+        require(
+            self.judge or not self.baseline, "--baseline needs --judge, to compare the outputs."
+        )
+        require(
+            not self.judge or self.baseline or {"rubric", "pairwise"} & {*self.reward},
+            "--judge needs --baseline FILE for a win rate, or --reward rubric or pairwise.",
+        )
+        from jaxrl_llm.analysis import evaluation, results
+
+        evaluation.check(self.samples, self.batch, self.seed)
+        out = self.out or Path("evals") / f"{datetime.datetime.now():%Y%m%d-%H%M%S}"
+        results.require_free(out)
+        print((self._of_completions if self.completions else self._of_model)(out))
+        print(f"Done. The results are in {out}", file=sys.stderr)

@@ -1,0 +1,48 @@
+"""A TPU slice as devices to compile for."""
+
+import importlib.util
+import os
+import re
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from jaxrl_llm.errors import InputError, require
+
+# GiB on each chip that a program may use, which is a little under the chip's memory.
+_USABLE = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
+# Without these, the TPU library would ask a cloud metadata server what it is running on.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-16",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+class Slice(NamedTuple):
+    devices: list[Any]
+    bytes: float  # on each chip
+
+
+def find(name: str) -> Slice:
+    """The slice called `name`, such as v5e:4x4."""
+    parts = re.fullmatch(r"(\w+):\d+(x\d+){1,2}", name)
+    if not parts or parts[1] not in _USABLE:
+        raise InputError(
+            f"Write the topology as in v5e:4x4 or v5p:4x4x4, not {name!r}. "
+            f"The chips are {', '.join(_USABLE)}."
+        )
+    require(
+        importlib.util.find_spec("libtpu"),
+        'A plan needs the TPU compiler, though no TPU. On Linux, run: pip install "jax[tpu]"',
+    )
+    os.environ.update(_OFFLINE)
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        devices = topologies.get_topology_desc(name, "tpu").devices
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"There is no slice {name} ({reason:.200}). Try v5e:4x4.") from None
+    return Slice(list(devices), _USABLE[parts[1]] * 2**30)

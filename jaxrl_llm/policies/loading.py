@@ -1,0 +1,161 @@
+"""Load a language model from the Hub, from a folder, or as a run has trained it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl_llm._formats import read_settings
+from jaxrl_llm.errors import require
+from jaxrl_llm.models import Config, hub, layout, lora, tensors, weights
+from jaxrl_llm.models.fused import Attention
+from jaxrl_llm.models.tokenizer import Tokenizer
+from jaxrl_llm.policies.base import digest
+from jaxrl_llm.policies.language import LanguageModel, prompt_limit
+
+
+def run_settings(model: str | Path) -> dict[str, Any] | None:
+    """The settings of the run, if `model` is a run's folder."""
+    folder = Path(model).expanduser()
+    if not (folder / "config.json").is_file() or "format_version" not in hub.read_json(
+        folder / "config.json"
+    ):
+        return None
+    settings = read_settings(folder)
+    require(
+        settings.get("kind") == "run" and settings.get("model", "tiny") != "tiny",
+        f"{model} is not a run that trained a language model. Give the folder of one that did.",
+    )
+    return settings
+
+
+def settings_folder(model: str | Path) -> Path:
+    """The folder with a model's config and tokenizer. A run's are those of its starting model."""
+    run = run_settings(model)
+    return settings_folder(run["model"]) if run else hub.fetch(model, hub.SETTINGS)
+
+
+def _name(model: str | Path) -> str:
+    folder = Path(model).expanduser()
+    return str(folder.resolve() if folder.is_dir() else model)
+
+
+def _with_weights(blank: LanguageModel, model: str | Path, mesh: Mesh | None) -> LanguageModel:
+    target, run = layout.placed_shapes(tensors.shapes(blank.config), mesh), run_settings(model)
+    if not run:
+        params = weights.load(hub.fetch(model, hub.WEIGHTS), blank.config, target)
+        return blank.replace(params=params, base_name=_name(model))
+    from jaxrl_llm._checkpoints import Checkpoints
+
+    policy = blank.replace(base_name=_name(model))
+    if run["lora_rank"]:
+        policy = _adapted(
+            _with_weights(blank, run["model"], mesh), run["lora_rank"], run["lora_alpha"]
+        )
+        require(
+            digest(policy.base) == run["frozen_weights"],
+            f"The adapters in {model} were trained on other weights than {run['model']} has now. "
+            "Put those weights back there.",
+        )
+        target = layout.placed_shapes(policy.params, mesh)
+    saved = Checkpoints(Path(model).expanduser() / "checkpoints", read_only=True)
+    return policy.replace(params=saved.restore({"params": target})["params"])
+
+
+def _adapted(policy: LanguageModel, rank: int | None, alpha: float | None) -> LanguageModel:
+    """`policy` with adapters of `rank`, which are those that it has if it has any."""
+    if policy.base is None:
+        return policy.with_lora(rank, alpha) if rank else policy
+    own = lora.rank_of(policy.params)
+    require(
+        rank in (None, own) and alpha in (None, policy.lora_alpha),
+        f"{policy.name} has LoRA adapters of rank {own} and alpha {policy.lora_alpha:g}. Keep "
+        "those, or export it and start from the merged model.",
+    )
+    return policy
+
+
+def language_model(
+    model: str | Path,
+    *,
+    max_new_tokens: int = 256,
+    max_prompt_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    thinking: bool = True,
+    dtype: Literal["float32", "bfloat16"] | None = None,
+    attention: Attention | None = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    mesh: Mapping[str, int] | None = None,
+) -> LanguageModel:
+    """Load a Qwen2, Qwen2.5, Qwen3, Qwen3-MoE or Llama model. Settings are checked first.
+
+    Args:
+        model: A Hugging Face Hub id, a folder with a config, a tokenizer and safetensors, or a
+            run's folder, whose newest checkpoint is then loaded.
+        max_new_tokens: The longest response, its stop token included.
+        max_prompt_tokens: Longer prompts are dropped and counted. By default 1,024, or what the
+            context has room for.
+        temperature: Of both sampling and training; 0 takes the likeliest token. The checkpoint's
+            own generation settings are ignored, apart from its stop ids.
+        top_k: Sample among this many likeliest tokens.
+        top_p: Sample among the likeliest tokens that hold this much probability.
+        thinking: False ends each prompt with an empty trace, if the model is one that thinks.
+        dtype: The type to compute in: by default float32 on a CPU and bfloat16 elsewhere.
+            The weights themselves are always float32.
+        attention: The kernel for prompts and training passes. In bfloat16 the default is "splash"
+            on a TPU and "cudnn" on an NVIDIA GPU, and otherwise "plain", which is not fused.
+        lora_rank: Train LoRA adapters of this rank and leave the weights frozen.
+        lora_alpha: See `LanguageModel.with_lora`.
+        mesh: Load each weight straight into its shards on this mesh, as `train` takes it.
+    """
+    counts = {"max_new_tokens": max_new_tokens, "max_prompt_tokens": max_prompt_tokens}
+    for name, count in (counts | {"top_k": top_k}).items():
+        require(count is None or count >= 1, f"{name} must be 1 or more, not {count}.")
+    require(0 <= temperature < float("inf"), f"temperature must be 0 or more, not {temperature}.")
+    require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
+    require(dtype in (None, "float32", "bfloat16"), "dtype must be float32 or bfloat16.")
+    if (lora_rank, lora_alpha) != (None, None):
+        lora.check(lora_rank, lora_alpha)
+    dtype = dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    fused = (
+        {"tpu": "splash", "gpu": "cudnn"}.get(jax.default_backend())
+        if dtype == "bfloat16"
+        else None
+    )
+    require(
+        attention in (None, "plain", fused),
+        f"attention={attention!r} cannot run here. Use plain, or in bfloat16 splash on a TPU and "
+        "cudnn on an NVIDIA GPU.",
+    )
+    folder = settings_folder(model)
+    config = Config.from_hugging_face(hub.read_json(folder / "config.json"))
+    devices = layout.make_mesh(mesh) if mesh else None
+    layout.check(config, mesh or {})
+    max_prompt_tokens = prompt_limit(config, max_prompt_tokens, max_new_tokens)
+    tokenizer = Tokenizer(folder)
+    require(
+        tokenizer.size <= config.vocab_size,
+        f"The tokenizer has {tokenizer.size} ids but the model only {config.vocab_size}. "
+        "Use the tokenizer that belongs to this model.",
+    )
+    blank = LanguageModel(
+        params=None,
+        config=config,
+        tokenizer=tokenizer,
+        stop_ids=tokenizer.stop_ids,
+        max_new_tokens=max_new_tokens,
+        max_prompt_tokens=max_prompt_tokens,
+        temperature=float(temperature),
+        top_k=top_k,
+        top_p=None if top_p == 1 else top_p,
+        thinking=thinking,
+        dtype=dtype,
+        attention=cast(Attention, attention or fused or "plain"),
+        name=_name(model),
+    )
+    return _adapted(_with_weights(blank, model, devices), lora_rank, lora_alpha)

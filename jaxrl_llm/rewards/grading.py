@@ -1,0 +1,58 @@
+"""Grade decoded responses with several reward functions."""
+
+import collections
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from jaxrl_llm.rewards import calling
+from jaxrl_llm.rewards.calling import RewardFunction
+
+
+def _hooks(log: dict[str, Any], state: SimpleNamespace) -> dict[str, Any]:
+    seen: dict[str, list[float]] = collections.defaultdict(list)
+
+    def log_metric(name: str, value: float) -> None:
+        if np.isfinite(float(value)):
+            seen[name].append(float(value))
+            log[name] = sum(seen[name]) / len(seen[name])
+
+    def log_count(name: str, value: int) -> None:
+        log[name] = log.get(name, 0) + int(value)
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        log.setdefault(f"extra/{column}", []).extend(values)
+
+    loggers = {"log_metric": log_metric, "log_count": log_count, "log_extra": log_extra}
+    return loggers | {"trainer_state": state}
+
+
+def grade(
+    functions: Sequence[RewardFunction],
+    responses: dict[str, list[Any]],
+    shape: tuple[int, ...],
+    log: dict[str, Any] | None = None,
+    step: int = 0,
+    steps: int = 1,
+) -> np.ndarray:
+    """Each function's scores for decoded responses, as `[*shape, len(functions)]`.
+
+    Each lane is graded by calls of its own, since a reward may compare a batch's completions.
+    `log` receives this call's mean of each `log_metric`, a running total of each `log_count`,
+    and under `extra/NAME` the list that `log_extra` extends. `step` counts the finished steps.
+    """
+    size = shape[-2] * shape[-1]
+    hooks = _hooks({} if log is None else log, SimpleNamespace(global_step=step, max_steps=steps))
+    lanes = [
+        {name: column[start : start + size] for name, column in responses.items()}
+        for start in range(0, len(responses["completions"]), size)
+    ]
+    scores = [np.concatenate([calling.call(f, lane, hooks) for lane in lanes]) for f in functions]
+    return np.array(scores, np.float32).T.reshape(*shape, len(functions))
+
+
+def mean_score(scores: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """The mean along `axis` of the scores that are not missing, and 0 where all are."""
+    return np.asarray(np.nansum(scores, axis) / np.maximum((~np.isnan(scores)).sum(axis), 1))

@@ -1,0 +1,85 @@
+"""A critic's prompts, which also hold a reference answer, a solution or a rubric."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from jaxrl_llm.errors import require
+from jaxrl_llm.models.tokenizer import Prompt
+from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.tasks.encoded import Encoded, padded
+from jaxrl_llm.tasks.text import columns_of
+
+
+def _place(prompt: Sequence[Mapping[str, Any]]) -> int:
+    return max((i for i, turn in enumerate(prompt) if turn["role"] == "user"), default=0)
+
+
+def _question(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[_place(prompt)]["content"])
+
+
+def _closing_instruction(questions: Sequence[str]) -> str:
+    """The whole sentences with which all the questions end, if they are not all the same."""
+    if len(set(questions)) < 2:
+        return ""
+    backwards = zip(*map(reversed, questions), strict=False)
+    shared = "".join(x[0] for x in takewhile(lambda x: len(set(x)) == 1, backwards))[::-1]
+    found = re.search(r"(?:(?<=[.?!])\s+|\s*\n|(?<!\S)\s+(?=[A-Z]))\S.*", shared, re.DOTALL)
+    return found[0] if found else ""
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, Mapping) and "criterion" in value:
+        return f"- {value['criterion']} ({value.get('points', 1)} points)"
+    if isinstance(value, list | tuple):
+        return "\n".join(map(_written, value))
+    return "" if value is None else str(value).strip()
+
+
+def _informed(prompt: Prompt, column: str, text: str, closing: str) -> Prompt:
+    """A rubric joins the system message. Anything else follows the question."""
+    rubric = "rubric" in column.lower()
+    note = f"Rubric for the response:\n{text}" if rubric else f"Reference {column}: {text}"
+    inserted = f"{_question(prompt).removesuffix(closing)}\n\n{note}{closing}"
+    if isinstance(prompt, str):
+        return f"{note}\n\n{prompt}" if rubric else inserted + "\n" * (not closing)
+    turns = list(prompt)
+    if not rubric:
+        turns[_place(turns)] = {**turns[_place(turns)], "content": inserted}
+        return turns
+    system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*system, note])}, *turns]
+
+
+class Privileged:
+    """A prompt for each of `data`'s. It is the plain one if `column` is empty or too long."""
+
+    def __init__(self, data: Encoded, column: str) -> None:
+        texts = [_written(row.get(column)) for row in data.rows]
+        require(
+            any(texts),
+            f"The critic is to see the column {column}, in which the data has no text. Set "
+            f"privileged to one of: {', '.join(x for x in columns_of(data.rows) if x[0] != '_')}.",
+        )
+        prompts = [data.sent(row) for row in data.rows]
+        closing = _closing_instruction([_question(prompt) for prompt in prompts])
+        self._limit = data.policy.config.context - data.policy.max_new_tokens
+        self._tokens, too_long = list(data.tokens), 0
+        for i, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+            if text:
+                informed = _informed(prompt, column, text, closing)
+                ids = data.tokenizer.encode(informed, data.policy.thinking)
+                if len(ids) <= self._limit:
+                    self._tokens[i] = np.array(ids, np.int32)
+                too_long += len(ids) > self._limit
+        self.counts = {
+            f"The critic sees the plain prompt for {{}} rows with no {column}.": texts.count(""),
+            "The critic sees the plain prompt for {} rows that would exceed the context.": too_long,
+        }
+
+    def prompts(self, ids: np.ndarray) -> Prompts:
+        return padded(self._tokens, ids, self._limit)

@@ -1,0 +1,164 @@
+"""Comparisons of evaluations, runs and sweeps, and how often their intervals hold the truth."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tyro
+from scipy import stats
+
+from jaxrl_llm import InputError, Runs, compare, evaluate_completions
+from jaxrl_llm.analysis import intervals
+from jaxrl_llm.cli.compare import Compare
+
+COVERAGE = runpy.run_path(str(Path(__file__).parents[1] / "experiments/coverage.py"))
+A, B = np.array([0.30, 0.42, 0.35, 0.50]), np.array([0.36, 0.47, 0.43, 0.54])
+
+
+def given(value):
+    return value
+
+
+def evaluated(values, first=0, step=1, **options):
+    rows = [{"prompt": f"P{i}", "completion": "", "value": x} for i, x in enumerate(values, first)]
+    return evaluate_completions(rows[::step], [given], **options)
+
+
+def config(folder, **settings):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
+
+
+def runs(folder, finals, seeds=range(9), steps=10):
+    for seed, final in zip(seeds, finals, strict=False):
+        config(folder / f"s{seed}", seed=seed, steps=steps)
+        lines = [
+            {"step": i, "reward": final * (i == 10), "length": -i * final} for i in range(1, 11)
+        ]
+        (folder / f"s{seed}/metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
+    return folder
+
+
+def test_pairing_by_problem_finds_a_gain_that_overlapping_intervals_hide(tmp_path, capsys):
+    a = np.arange(500) < 250
+    b = (np.arange(500) >= 5) & (np.arange(500) < 275)
+    first, second = evaluated(a, out=tmp_path / "a"), evaluated(b, step=-1, out=tmp_path / "b")
+    result = compare(first, second)
+    assert first.interval[1] > second.interval[0]
+    assert (result.verdict, compare(second, first).verdict) == ("B is higher", "A is higher")
+    wanted = stats.ttest_rel(1.0 * b, 1.0 * a).confidence_interval()
+    assert result.interval == pytest.approx(tuple(wanted), abs=5e-4)
+    assert compare(tmp_path / "a", tmp_path / "b/eval.json") == result
+    for flags in ([], ["--json"]):
+        tyro.cli(Compare, args=[str(tmp_path / "a"), str(tmp_path / "b"), *flags]).run()
+    printed = capsys.readouterr().out.splitlines()
+    assert printed[1].startswith("Difference B - A: +0.04,")
+    assert json.loads(printed[-1])["verdict"] == "B is higher"
+
+
+@pytest.mark.parametrize("values", [[0] * 30, [1] * 30, [0, 1] * 15])
+def test_identical_results_leave_room_for_what_30_problems_can_miss(values):
+    same = evaluated(values)
+    for result in (compare(same, same), compare([same] * 3, [same] * 3)):
+        assert result.verdict == "No clear difference"
+        assert result.interval[0] < -0.1 < 0.1 < result.interval[1] < result.detectable
+
+
+def test_p45_three_more_right_of_30_is_no_clear_difference():
+    result = compare(evaluated(np.arange(30) < 12), evaluated(np.arange(30) < 15))
+    assert (result.difference, result.verdict) == (pytest.approx(0.1), "No clear difference")
+
+
+def test_a_gap_of_the_detectable_size_is_found_four_times_in_five():
+    noise = np.random.default_rng(0).normal(size=(1000, 100))
+    gap = np.mean([intervals.over_problems(x, np.ptp(x)).detectable for x in noise[:200]])
+    found = [intervals.over_problems(x + gap, np.ptp(x)).interval[0] > 0 for x in noise]
+    assert np.mean(found) == pytest.approx(0.8, abs=0.04)
+
+
+def test_seeds_are_paired_when_they_match_and_otherwise_welchs(tmp_path):
+    a, b = runs(tmp_path / "a", A), runs(tmp_path / "b", B)
+    listed = ",".join(str(b / f"s{seed}") for seed in (2, 0, 3, 1))
+    for other in (b, f"{b}/s*", listed, listed.split(",")):
+        result = compare(a, other)
+        assert result.interval == pytest.approx(tuple(stats.ttest_rel(B, A).confidence_interval()))
+    assert compare(a, b, "length").verdict == "A is higher"
+    welch = stats.ttest_ind(B[:3], A, equal_var=False).confidence_interval()
+    result = compare(a, runs(tmp_path / "c", B, [7, 8, 9]))
+    assert result.interval == pytest.approx(tuple(welch))
+    assert "4 and 3 seeds, unpaired" in result.design
+    low, high = compare(a, a).interval
+    assert low < 0 < high
+
+
+def test_seeds_that_agree_do_not_hide_the_luck_of_the_problems():
+    a, b = evaluated(np.arange(30) < 12), evaluated(np.arange(30) < 15)
+    assert compare([a] * 5, [b] * 5).interval == pytest.approx(compare(a, b).interval)
+    assert "A is one result" in compare(a, [b] * 5).notes[0]
+
+
+def test_other_sampling_is_noted_and_a_repeated_training_seed_is_refused():
+    def made(**settings):
+        result = evaluated([0, 1, 1])
+        result.settings.update(settings)
+        return result
+
+    for key in ("max_new_tokens", "temperature", "system", "chat", "thinking"):
+        assert f"differ in their {key}," in compare(made(**{key: 0}), made(**{key: 1})).notes[-1]
+        assert len(compare(made(**{key: 1}), made()).notes) == 1
+    seeds = [made(training_seed=seed) for seed in (0, 1, 0)]
+    assert "2 seeds, paired" in compare(seeds[:2], seeds[1:]).design
+    with pytest.raises(InputError, match=r"A's evaluations have the training seeds \[0, 1, 0\]"):
+        compare(seeds, seeds[:2])
+
+
+def test_slices_of_a_sweep_compare_by_seed(tmp_path):
+    folder, axes = (
+        tmp_path / "grid",
+        {"method": ["dr_grpo"], "lr": [0.001, 0.01], "seed": [*range(4)]},
+    )
+    config(folder, axes=axes)
+    reward = np.array([[A, B]])[..., None]
+    np.savez(folder / "metrics.npz", reward=reward, diverged=np.zeros((1, 2, 4)))
+    result, sweep = (
+        compare(f"{folder}:lr=1e-3", f"{folder}:method=dr-grpo,lr=0.01"),
+        Runs.load(folder),
+    )
+    assert result.interval == pytest.approx(tuple(stats.ttest_rel(B, A).confidence_interval()))
+    assert compare(sweep.sel(lr=0.001), sweep.sel(lr=0.01)) == result
+    with pytest.raises(InputError, match=r"several settings.*FOLDER:lr=0\.001"):
+        compare(folder, folder)
+    with pytest.raises(InputError, match=r"lr has \[0.001, 0.01\], not '5'"):
+        compare(f"{folder}:lr=5", folder)
+
+
+def test_what_cannot_be_compared_gets_a_message(tmp_path):
+    ten, good = evaluated([0, 1] * 5), runs(tmp_path / "good", A)
+    (tmp_path / "eval.json").write_text('{"format_version": 99}')
+    cases = {
+        "no problem in common": (ten, evaluated([0, 1], first=50)),
+        "6 of 10 are in all of them": (ten, evaluated([0, 1] * 3)),
+        "A single seed": (good / "s0", good),
+        "need the metric pass@8. A has avg@1": (ten, ten, "pass@8"),
+        "s1 has no finite value": (good, runs(tmp_path / "diverged", [1, np.nan])),
+        "done 10 of its 20 steps": (good, runs(tmp_path / "early", A, steps=20)),
+        "nothing at": (good, f"{good}/s0,{good}/s9"),
+        "holds no finished evaluation": (good, good / "s0/config.json"),
+        "format version 99": (ten, tmp_path),
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(InputError, match=message):
+            compare(*arguments)
+    assert compare(ten, evaluated([1] * 6), shared_only=True).difference == 0.5
+
+
+@pytest.mark.parametrize("accuracy", COVERAGE["ACCURACIES"])
+def test_the_exact_coverage_of_one_sample_at_500_problems(accuracy):
+    assert 0.93 <= COVERAGE["exact"](accuracy, 500) <= 0.97
+
+
+@pytest.mark.parametrize("case", COVERAGE["CASES"])
+def test_the_simulated_coverage_at_500_problems(case):
+    assert 0.93 <= COVERAGE["simulated"](case, 0.1, 500, 1000) <= 0.97

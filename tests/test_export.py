@@ -1,0 +1,118 @@
+"""Trained models, loaded back by transformers and PEFT."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import assert_close
+
+from jaxrl_llm import InputError, policies, tasks, train
+from jaxrl_llm.cli import main
+from jaxrl_llm.models import Decoder
+
+IDS = np.random.default_rng(0).integers(0, 256, (2, 24))
+ASK = [{"role": "user", "content": "Hi"}]
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 5e5,
+}
+
+
+def ours(policy):
+    return jax.jit(Decoder(policy.config).apply)(policy._variables, IDS)
+
+
+@torch.no_grad()
+def theirs(model):
+    return model(torch.tensor(IDS)).logits.float().numpy()
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def shaken(policy):
+    noise = jax.tree.map(
+        lambda x: np.random.default_rng(x.size).normal(0, 0.05, x.shape), policy.params
+    )
+    return policy.replace(params=optax.tree.add(policy.params, noise))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "rank"),
+    [
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, None),
+        ("llama", {"tie_word_embeddings": False, "rope_parameters": LLAMA3}, 2),
+        ("qwen3_moe", tiny.EXPERTS, 2),
+    ],
+)
+def test_p36_p38_an_export_has_our_logits_in_both_config_layouts(tmp_path, kind, changes, rank):
+    tiny.save_model(tmp_path, kind, **changes)
+    tiny.save_tokenizer(tmp_path)
+    policy, out = shaken(policies.language_model(tmp_path, lora_rank=rank)), tmp_path / "out"
+    policy.export(out)
+    wanted = ours(policy)
+    assert np.abs(wanted - theirs(load(tmp_path))).max() > 0.1
+    assert_close(theirs(load(out)), wanted, 2e-4)
+    config = json.loads((out / "config.json").read_text())
+    for absent in (["rope_parameters"], ["rope_theta", "rope_scaling"]):
+        (out / "config.json").write_text(
+            json.dumps({k: x for k, x in config.items() if k not in absent})
+        )
+        assert policies.language_model(out).config == policy.config
+    exported = transformers.AutoTokenizer.from_pretrained(out)
+    assert exported.apply_chat_template(ASK, add_generation_prompt=True)[
+        "input_ids"
+    ] == policy.tokenizer.encode(ASK)
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_run_exports_and_loads_as_a_model(model_folder, tmp_path, monkeypatch, capsys, rank):
+    import peft
+
+    monkeypatch.chdir(tmp_path)
+    policy = policies.language_model(model_folder, max_new_tokens=4, lora_rank=rank)
+    task = tasks.TextTask([{"prompt": "Q", "completion": "yes"}])
+    trained = train(
+        "sft", policy, task, steps=3, lr=0.02, prompts=1, out="run", progress=False
+    ).policy
+    wanted = ours(trained)
+    assert np.abs(wanted - ours(policy)).max() > 0.05
+    assert_close(policies.language_model("run").params, trained.params, 0)
+    assert (
+        main(["export", "run", "whole"])
+        == main(["export", "run", "half", "--dtype", "bfloat16"])
+        == 0
+    )
+    assert_close(theirs(load("whole")), wanted)
+    assert load("half").dtype == torch.bfloat16
+    assert_close(theirs(load("half")), wanted, 0.03)
+    assert main(["export", "run", "adapter", "--adapter"]) == (0 if rank else 2)
+    if rank:
+        assert_close(theirs(peft.AutoPeftModelForCausalLM.from_pretrained("adapter")), wanted)
+        with pytest.raises(InputError, match="adapters of rank 2"):
+            policies.language_model("run", lora_rank=4)
+    capsys.readouterr()
+    for words, message in (("run whole", "not an empty folder"), ("whole other", "not a run's")):
+        assert main(["export", *words.split()]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_adapters_are_not_put_on_other_weights(tmp_path):
+    tiny.save_model(tmp_path, "qwen2")
+    tiny.save_tokenizer(tmp_path)
+    policy = policies.language_model(tmp_path, max_new_tokens=4, lora_rank=2)
+    task = tasks.TextTask([{"prompt": "Q", "completion": "yes"}])
+    train("sft", policy, task, steps=1, lr=0.02, prompts=1, out=tmp_path / "run", progress=False)
+    tiny.save_model(tmp_path, "qwen2", initializer_range=0.1)
+    with pytest.raises(InputError, match="were trained on other weights"):
+        policies.language_model(tmp_path / "run")

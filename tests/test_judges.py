@@ -1,0 +1,210 @@
+"""Judges: a server on loopback, and a tiny random model."""
+
+import contextlib
+import json
+import math
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import tiny
+
+from jaxrl_llm import InputError, rewards
+from jaxrl_llm.cli.rewards import Grading
+from jaxrl_llm.rewards import calling, judges
+from jaxrl_llm.rewards.grading import grade
+
+KEY = "made-up-key-1234"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Replies with `server.rule(material)`: text, an HTTP status, or a whole body."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append((self.path, request["model"], self.headers["Authorization"]))
+        answer = self.server.rule(json.loads(request["messages"][0]["content"].split("\n\n")[1]))
+        status = answer if isinstance(answer, int) else 200
+        body = {"choices": [{"message": {"content": answer}}]} if status == 200 else {"error": KEY}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        with contextlib.suppress(ConnectionError):  # the client may have given up
+            self.end_headers()
+            self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def judge(server, rule, **options):
+    server.rule = rule
+    return rewards.Judge("referee", server.url, **options)
+
+
+def longer(material):
+    return "A" if len(material["response_A"]) > len(material["response_B"]) else "B"
+
+
+def score(reward, completions, log=None, **columns):
+    batch = {"prompts": ["?"] * len(completions), "completions": completions} | columns
+    return grade([reward], batch, (1, len(completions)), log).ravel()
+
+
+def test_a_rubric_is_points_earned_over_positive_points(server):
+    def rule(x):
+        return "Hm" if "?" in x["response"] else "Yes" if x["criterion"] in x["response"] else "No"
+
+    server.rule, log = rule, {}
+    (reward,) = Grading(reward=["rubric"], judge="referee", judge_url=server.url).reward_functions()
+    rubric = [{"criterion": c, "points": p} for c, p in [("a", 6), ("b", 2), ("c", -4)]]
+    texts = ["ab", "ac", "c", "<think>a</think>b", "?", "a", "a"]
+    scores = score(reward, texts, log, rubrics=[rubric] * 5 + [rubric[2:], None])
+    np.testing.assert_allclose(scores, [1, 0.25, -0.5, 0.25, math.nan, math.nan, math.nan])
+    assert log == {"judge_failures": 1}
+    assert set(server.seen) == {("/v1/chat/completions", "referee", f"Bearer {KEY}")}
+    assert calling.settings_of(reward) == {"judge": "referee", "judge_url": server.url}
+    with pytest.raises(InputError, match=r"rubric raised.*criterion, points.*on row 4\."):
+        score(reward, ["a", "a"], rubrics=[rubric, ["be kind"]], _row=[3, 4])
+
+
+def test_both_orders_cancel_a_judges_liking_for_one_position(server):
+    pairs = ["?", "?"], ["long", "x"], ["y", "longer"]
+    assert judge(server, longer).prefer(*pairs) == [1, 0]
+    assert judge(server, lambda _: "A").prefer(*pairs) == [0.5, 0.5]
+
+
+def test_the_pairwise_reward_skips_rows_without_a_reference_and_counts_failures(server):
+    reward = rewards.pairwise(judge(server, lambda x: 400 if x["response_A"] == "!" else longer(x)))
+    log = {}
+    scores = score(reward, ["long", "a", "a", "!"], log, reference=["b", None, "longer", "b"])
+    np.testing.assert_allclose(scores, [1, math.nan, 0, math.nan])
+    assert log == {"judge_failures": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("**A**", 1),
+        ("B. It is shorter than A.", 0),
+        ("<think>A</think>\nb", 0),
+        ("A has a flaw.\nVerdict: B", 0),
+        ("The better one is Response A.", 1),
+        ("Response B is better than Response A.", 0),
+        ("B is better than response A", 0),
+        ("**Response A** is better.", 1),
+        ("Response B beats Response A.", None),
+        ("Better: B. Worse: A", None),
+        ("A, while polite, is wrong. So B is better", None),
+        ("A is better written, but B is right", None),
+        ("A tie, really", None),
+        ("A or B", None),
+        (None, None),
+    ],
+)
+def test_a_verdict_is_read_and_never_guessed(server, text, wanted):
+    referee = judge(server, lambda x: text if x["response_A"] == "x" else "A")
+    assert referee.prefer(["?"], ["x"], ["y"]) == [wanted and wanted / 2]
+
+
+def test_a_rate_limit_and_a_server_error_are_retried(server):
+    replies = iter([429, 503, "A", "B"])
+    referee = judge(server, lambda _: next(replies), concurrency=1)
+    assert referee.prefer(["?"], ["x"], ["y"]) == [1]
+
+
+def test_a_request_that_hangs_is_given_up(server):
+    release = threading.Event()
+
+    def rule(x):
+        return release.wait() and 500 if x["response_A"] == "slow" else longer(x)
+
+    try:
+        referee = judge(server, rule, timeout=1, retries=0)
+        assert referee.prefer("??", ["slow", "quick"], "yy") == [None, 1]
+    finally:
+        release.set()
+
+
+def test_requests_overlap_up_to_the_limit(server):
+    three, running, most = threading.Barrier(3, timeout=30), [], []
+
+    def rule(x):
+        running.append(1)
+        three.wait()
+        most.append(len(running))
+        running.pop()
+        return longer(x)
+
+    assert judge(server, rule, concurrency=3).prefer("abcdef", ["xx"] * 6, "y" * 6) == [1] * 6
+    assert max(most) == 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (401, "HTTP 401.*OPENAI_API_KEY"),
+        (404, "model's name"),
+        (500, "HTTP 500"),
+        (b"<html>", "not a chat completion"),
+        (b"{}", "not a chat completion"),
+    ],
+)
+def test_a_broken_endpoint_stops_the_run_early_and_the_key_is_not_shown(server, reply, message):
+    referee = judge(server, lambda _: reply, retries=0, concurrency=2)
+    with pytest.raises(InputError, match=message) as caught:
+        score(rewards.pairwise(referee), list(map(str, range(200))), reference=["y"] * 200)
+    assert len(server.seen) < 200
+    assert KEY not in "".join(traceback.format_exception(caught.value)) + repr(vars(referee))
+
+
+def test_bad_settings_are_refused_without_repeating_a_secret(server):
+    cases = [{"url": server.url.replace("//", f"//me:{KEY}@")}, {"url": f"{server.url}?key={KEY}"}]
+    cases += [{"url": server.url[7:]}, {"key_env": KEY}, {"timeout": 0}, {"concurrency": 0}]
+    for options in cases:
+        with pytest.raises(InputError) as caught:
+            rewards.Judge("referee", **{"url": server.url} | options)
+        assert KEY not in str(caught.value)
+    assert not server.seen
+
+
+def test_a_local_judge_has_transformers_odds_and_refuses_what_does_not_fit(tmp_path):
+    import torch
+    import transformers
+
+    model = tiny.save_model(tmp_path, "llama", max_position_embeddings=500)
+    tiny.save_tokenizer(tmp_path, bos=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+
+    def logp(question, word):
+        chat = f"<s><|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{word}"
+        ids = torch.tensor([tokenizer.encode(chat, add_special_tokens=False)])
+        logits = model(ids).logits[0, :-1, :261].log_softmax(-1)
+        return logits.gather(1, ids[0, 1:, None])[-len(word) :].sum().item()
+
+    def chance(question, first, second):
+        return 1 / (1 + math.exp(logp(question, second) - logp(question, first)))
+
+    referee = rewards.Judge(tmp_path)
+    ahead, behind = (
+        chance(judges._question(judges._PAIR, prompt="?", response_A=a, response_B=b), "A", "B")
+        for a, b in (("one", "a second"), ("a second", "one"))
+    )
+    preference, too_long = referee.prefer("??", ["one", "x" * 500], ["a second", "y"])
+    assert preference == pytest.approx((ahead + 1 - behind) / 2, abs=1e-4)
+    assert abs(preference - 0.5) > 1e-3
+    assert too_long is None
+    assert referee._ask(["?"], ("Yes", "No")) == [pytest.approx(chance("?", "Yes", "No"), 1e-3)]

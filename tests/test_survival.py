@@ -1,0 +1,218 @@
+"""Runs that are stopped, killed, short of disk, or spread over two processes."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from tiny import ONE, FirstToken, assert_close, untimed
+
+from jaxrl_llm import InputError, policies, sweep, tasks, train
+from jaxrl_llm.cli import main
+from jaxrl_llm.errors import Terminated
+
+ROOT = Path(__file__).parents[1]
+REWARD = """
+import os
+
+def low(completion_ids, number):
+    with open(f"graded-{os.environ.get('HOST')}.txt", "a") as file:
+        print(*sorted(set(number)), file=file)
+    return [sum(ids) / 261 / len(ids) for ids in completion_ids]
+"""
+
+
+def run(out, steps=4, **options):
+    options = {"lr": 0.1, "mesh": ONE, "progress": False, "checkpoint_every": 1} | options
+    return train("dcpo", tiny.table(), FirstToken(size=8), steps=steps, out=out, **options)
+
+
+def logged(out):
+    path = Path(out, "metrics.jsonl")
+    return [json.loads(x) for x in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def test_p43_killed_runs_end_with_the_weights_of_an_unbroken_one():
+    said = subprocess.check_output([sys.executable, ROOT / "experiments/kills.py", "--kills", "2"])
+    assert b"120 lines of metrics equal" in said
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGTERM, Terminated), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_p41_a_signal_saves_the_last_step_of_a_run_or_a_sweep(
+    model_folder, tmp_path, number, raised
+):
+    """The run stops on an epoch's boundary."""
+    policy, calls = policies.language_model(model_folder, max_new_tokens=2, lora_rank=1), []
+
+    def low(completion_ids):
+        calls.append(None)
+        if len(calls) == 3:
+            os.kill(os.getpid(), number)
+        return [ids[0] / 261 for ids in completion_ids]
+
+    def go(out):
+        task, options = (
+            tasks.TextTask([{"prompt": x} for x in "ABCD"], [low]),
+            {"steps": 4, "prompts": 2, "group": 2, "out": out, "progress": False},
+        )
+        if number == signal.SIGINT:
+            runs = sweep("rloo", policy, task, grid={"lr": [0.01]}, **options)
+            return runs.policy().params, runs.metrics["grad_norm"].values
+        result = train("dcpo", policy, task, lr=0.01, mesh=ONE, **options)
+        return result.policy.params, result.state, untimed(result.metrics)
+
+    handler = signal.getsignal(number)
+    with pytest.raises(raised):
+        go(tmp_path)
+    assert signal.getsignal(number) == handler
+    assert [x.name for x in tmp_path.glob("**/checkpoints/[0-9]")] == ["2"]
+    resumed = go(tmp_path)
+    assert len(calls) == 5
+    assert_close(resumed, go(None), 0)
+
+
+def test_a_sweep_resumes_in_its_own_chunks_and_can_be_extended(tmp_path):
+    def go(steps, **options):
+        grid = {"lr": [0.1, 0.2, 0.3]}
+        return sweep(
+            "dcpo",
+            tiny.table(),
+            FirstToken(size=8),
+            steps=steps,
+            grid=grid,
+            progress=False,
+            **options,
+        )
+
+    go(3, out=tmp_path, max_lanes=2)
+    longer, whole = go(5, out=tmp_path), go(5, max_lanes=2)
+    assert sorted(x.name for x in (tmp_path / "lanes").glob("1-*")) == ["1-1", "1-2"]
+    assert_close(longer.metrics["grad_norm"].values, whole.metrics["grad_norm"].values, 0)
+    assert_close(longer.policy(lr=0.3).params, whole.policy(lr=0.3).params, 0)
+    with pytest.raises(InputError, match="already holds 5 steps"):
+        go(4, out=tmp_path)
+
+
+@pytest.mark.parametrize("part", ["checkpoint", "log"])
+def test_p43_a_failed_write_fails_the_run_and_leaves_the_last_checkpoint(
+    tmp_path, monkeypatch, part
+):
+    from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import (
+        BasePyTreeCheckpointHandler,
+    )
+
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run(tmp_path, 3)
+    with monkeypatch.context() as patch:
+        if part == "checkpoint":  # in the background, once the arrays are written
+            patch.setattr(BasePyTreeCheckpointHandler, "finalize", full)
+        else:
+            original = Path.open
+            patch.setattr(
+                Path,
+                "open",
+                lambda x, mode="r", *a, **k: (full if mode == "a" else original)(x, mode, *a, **k),
+            )
+        with pytest.raises(InputError, match=r"Cannot write .*No space left"):
+            run(tmp_path, 4)
+    assert (tmp_path / "checkpoints/3").is_dir() > (tmp_path / "checkpoints/4").is_dir()
+    assert_close(run(tmp_path, 6).policy.params, run(None, 6).policy.params, 0)
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["5", "6"]
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
+    run(tmp_path, 2)
+    metadata = tmp_path / "checkpoints/2/_CHECKPOINT_METADATA"
+    original = metadata.read_text()
+    metadata.write_text(original.replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(InputError, match="checkpoints/2 has format version 2"):
+        run(tmp_path)
+    metadata.write_text(original)
+    metadata.write_text(re.sub(r"""("\['params'\]": \d+)""", r"\g<1>1", original))
+    with pytest.raises(InputError, match=r"damaged .*\['params'\] is not what was saved"):
+        run(tmp_path)
+    metadata.write_text(original)
+    for file in tmp_path.glob("checkpoints/2/**/d/*"):
+        file.write_bytes(file.read_bytes()[:20])
+    with pytest.raises(InputError, match="checkpoints/2 is damaged"):
+        run(tmp_path)
+    shutil.move(tmp_path / "checkpoints/2", tmp_path / "moved")
+    assert_close(run(tmp_path).policy.params, run(None).policy.params, 0)
+
+
+def test_two_processes_match_one_and_restart_after_one_is_killed(
+    model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("my.py").write_text(REWARD)
+    Path("data.jsonl").write_text(
+        "".join(f'{{"prompt": "Q{i}", "number": {i}}}\n' for i in range(8))
+    )
+    words = (
+        f"train bnpo --model {model_folder} --data data.jsonl --reward my.py:low "
+        "--max-new-tokens 4 --lr 1e-3 --group 4 --checkpoint-every 2 --held-out data.jsonl"
+    ).split()
+
+    def start(steps):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            shared = (
+                f"--mesh fsdp=2,tensor=2 --hosts 2 --coordinator 127.0.0.1:{free.getsockname()[1]}"
+            )
+        return [
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "jaxrl_llm",
+                    *words,
+                    *f"{shared} --host-id {i} --steps {steps} --out two".split(),
+                ],
+                env=os.environ
+                | {"JAX_NUM_CPU_DEVICES": "2", "HOST": str(i), "PYTHONPATH": str(ROOT)},
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            for i in range(2)
+        ]
+
+    hosts = start(10_000)
+    try:
+        while len(logged("two")) < 5 and all(x.poll() is None for x in hosts):
+            time.sleep(0.01)
+        hosts[1].kill()
+        said = hosts[0].communicate(timeout=200)[1]
+        assert len(logged("two")) >= 5, said
+        assert hosts[0].returncode != 0
+        steps = len(logged("two")) + 2
+        hosts = start(steps)
+        said = [host.communicate(timeout=300)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], said
+    assert "Resuming two after step" in said[0]
+    assert "step" not in said[1]
+    assert main([*words, "--mesh", "data=1", "--steps", str(steps), "--out", "one"]) == 0
+    for name in ("step", "reward", "grad_norm", "bnpo/alpha", "bnpo/variance"):
+        assert_close(*(np.array([x[name] for x in logged(out)]) for out in ("two", "one")), 1e-3)
+    assert_close(*(policies.language_model(out).params for out in ("two", "one")), 1e-4)
+    first, second, alone = (
+        Path(f"graded-{x}.txt").read_text().splitlines()[1].split() for x in (0, 1, None)
+    )
+    assert (len(first), sorted(first + second)) == (2, alone)
