@@ -1,5 +1,6 @@
 """Run a command under a memory cap."""
 
+import contextlib
 import sys
 import time
 
@@ -7,15 +8,17 @@ import psutil
 
 
 def run_capped(command: list[str], cap_gb: float = 14.0) -> tuple[float, float]:
-    """The command's seconds and peak resident gigabytes. Exits if it fails or passes the cap."""
+    """The command's seconds and peak resident gigabytes. Raises if it fails or passes the cap."""
     start, peak = time.perf_counter(), 0.0
-    child = psutil.Popen(command, stdout=sys.stderr)
+    child = psutil.Popen(command, stdout=sys.__stderr__)
     while child.poll() is None:
-        peak = max(peak, child.memory_info().rss / 1e9)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, child.memory_info().rss / 1e9)
         if peak > cap_gb:
             child.kill()
-            sys.exit(f"{' '.join(command)} passed the memory cap of {cap_gb} GB.")
-        time.sleep(0.1)
+            child.wait()
+            raise ChildProcessError(f"passed the memory cap of {cap_gb:g} GB")
+        time.sleep(0.05)
     if child.returncode:
-        sys.exit(f"{' '.join(command)} failed.")
+        raise ChildProcessError(f"failed with status {child.returncode}")
     return time.perf_counter() - start, peak

@@ -83,18 +83,18 @@ def group_moments(rewards: Array, ddof: Number = 1) -> Moments:
 
 
 @jax.custom_batching.custom_vmap
-def all_lanes(flags: Array) -> Array:
-    """`flags.all()`, taken over vmapped lanes too.
+def most_in_lanes(counts: Array) -> Array:
+    """`counts.max()`, taken over vmapped lanes too.
 
     A loop whose condition differs between lanes would copy its whole state on every turn, and a
     branch would run both sides.
     """
-    return flags.all()
+    return counts.max()
 
 
-@all_lanes.def_vmap
-def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return all_lanes(flags), False
+@most_in_lanes.def_vmap
+def _(size: int, batched: Any, counts: Array) -> tuple[Array, bool]:
+    return most_in_lanes(counts), False
 
 
 def bytes_of(tree: Any) -> int:

@@ -28,6 +28,7 @@ class Rollout(NamedTuple):
     # [P, G], if the model writes traces: a trace's tokens up to and including its closing mark,
     # 0 if the prompt closed it, and -1 if it was never closed
     trace_lengths: Any = None
+    entropy: Any = None  # [P, G, T], if the sampler records it: groups can then go unscored
 
     def map_responses(self, function: Callable[[Array], Array]) -> "Rollout":
         """Apply `function` to every `[P, G, ...]` array, and keep the prompts."""

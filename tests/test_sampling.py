@@ -36,11 +36,11 @@ def draws(logits, count=20_000, **options):
 def scripted(policy, script, stop_ids, prompts=PROMPTS, seen=None):
     """Generate with each position's tokens forced to `script[position]`."""
 
-    def choose(position, logits):
+    def choose(position, logits, rows):
         if seen is not None:
             jax.debug.callback(seen.append, position)
         tokens = jnp.broadcast_to(jnp.array(script)[position], logits.shape[:2])
-        return tokens, score.categorical_scores(logits, tokens).logp
+        return tokens, choice.categorical_scores(logits, tokens)
 
     decoder, variables = Decoder(policy.config), {"params": policy.params}
     options = {"group": 2, "length": len(script), "stop_ids": stop_ids}

@@ -1,13 +1,14 @@
 """Means with confidence intervals."""
 
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import optimize, special, stats
 
-_Z = float(stats.norm.ppf(0.975))
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
@@ -19,13 +20,13 @@ class Estimate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        half = self.error * float(stats.t.ppf(0.975, self.freedom))
+        half = self.error * float(scipy.stats.t.ppf(0.975, self.freedom))
         return self.mean - half, self.mean + half
 
     @property
     def detectable(self) -> float:
         """The true mean for which the interval would exclude zero four times in five."""
-        return self.error * float(stats.t.ppf([0.975, 0.8], self.freedom).sum())
+        return self.error * float(scipy.stats.t.ppf([0.975, 0.8], self.freedom).sum())
 
 
 def wilson(shares: np.ndarray) -> tuple[float, float]:
@@ -91,15 +92,17 @@ def at_equal_length(wins: np.ndarray, longer: np.ndarray) -> tuple[float, tuple[
     weights = np.append(np.ones(len(wins)), [0.25] * 4)
 
     def residuals(fit: np.ndarray) -> np.ndarray:
-        return np.asarray(weights * (y - special.expit(x @ fit)))
+        return np.asarray(weights * (y - scipy.special.expit(x @ fit)))
 
     def curvature(fit: np.ndarray) -> np.ndarray:
-        return np.asarray(x.T * weights * special.expit(x @ fit) * special.expit(-x @ fit) @ x)
+        return np.asarray(
+            x.T * weights * scipy.special.expit(x @ fit) * scipy.special.expit(-x @ fit) @ x
+        )
 
-    fit = optimize.root(lambda fit: -residuals(fit) @ x, np.zeros(2), jac=curvature).x
+    fit = scipy.optimize.root(lambda fit: -residuals(fit) @ x, np.zeros(2), jac=curvature).x
     influence = residuals(fit) * np.linalg.solve(curvature(fit), x.T)[0]
     half = _Z * np.sqrt((influence**2 / weights).sum())
-    low, rate, high = special.expit(fit[0] + np.array([-half, 0, half])).tolist()
+    low, rate, high = scipy.special.expit(fit[0] + np.array([-half, 0, half])).tolist()
     return rate, (low, high)
 
 
@@ -113,5 +116,5 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
     mean = known.sum("seed") / count.where(count > 0)
     freedom = (count - 1).where(count > 1)
     error = (((known - mean) ** 2).sum("seed") / freedom / count) ** 0.5
-    half = error * freedom.copy(data=stats.t.ppf(0.975, freedom))
+    half = error * freedom.copy(data=scipy.stats.t.ppf(0.975, freedom))
     return xr.Dataset({"mean": mean, "low": mean - half, "high": mean + half})

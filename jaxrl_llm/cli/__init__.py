@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxrl_llm"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     try:
         return flags.run() or 0
     except InputError as error:

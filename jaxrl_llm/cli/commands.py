@@ -43,7 +43,7 @@ def train(flags: Train) -> None:
         check_task(method, task)
         rehearse(method, len(task.reward_names))
     out = hosts.gather(flags.out or _new_folder(method.name))[0]
-    options |= {"micro_batch": flags.micro_batch, "sample_batch": flags.sample_batch}
+    options |= {name: getattr(flags, name) for name in ("micro_batch", "sample_batch", "profile")}
     with launch.explained():
         with hosts.together():
             policy = inputs.policy(flags, task, progress, mesh)

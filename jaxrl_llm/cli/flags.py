@@ -106,6 +106,8 @@ class Train(Common):
         default_factory=list
     )
     """Send the metrics there too. Repeat for both."""
+    profile: bool = False
+    """Write a trace of the second step into the run folder, for Perfetto or XProf."""
 
     def run(self) -> int | None:
         from jaxrl_llm.cli import commands

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_llm import _by_name
 from jaxrl_llm._stats import Number, is_zero
+from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation, seq_mean_token_mean, token_mean
 from jaxrl_llm.losses.terms import Tally, Term, masked
 
@@ -94,6 +95,13 @@ class Loss:
             for term in self._active
         ]
 
+    def _moving(self, weights: Sequence[Array], inputs: Mapping[str, Array]) -> Array:
+        """`[..., 1]`: the responses whose gradient may be other than 0."""
+        moving = jnp.array(False)
+        for term, weight in zip(self._active, weights, strict=True):
+            moving |= (weight != 0) & (inputs["advantages"] != 0 if term.scaled else True)
+        return jnp.atleast_1d(moving).any(-1, keepdims=True)
+
     def _evaluate(
         self, weights: Sequence[Array], mask: Array, inputs: Mapping[str, Any]
     ) -> tuple[Array, dict[str, Tally]]:
@@ -124,15 +132,27 @@ class Loss:
         return {name: tally.mean() for name, tally in tallies.items()}
 
 
-def per_token(function: Callable[..., Any], aggregation: Aggregation | None = None) -> Loss:
+def per_token(
+    function: Callable[..., Any],
+    aggregation: Aggregation | None = None,
+    *,
+    scaled_by_advantage: bool = False,
+) -> Loss:
     """Make a loss of a function that gives each token's term.
 
     The function names what it reads: any of `logp`, `old_logp`, `ref_logp`, `advantages`,
     `rewards`, `entropy` and `mask`, each `[..., T]` and 0 where masked. It returns the terms, or
     `(terms, metrics)` with a dict of per-token arrays whose means are logged. A metric given as
     `(array, where)` is averaged over those tokens only.
+
+    `scaled_by_advantage` promises that the term is 0 wherever the advantage is, which lets the
+    trainer skip tied groups.
     """
-    return Loss((Term(function, aggregation),))
+    require(
+        not scaled_by_advantage or "advantages" in _by_name.parameters(function),
+        f"{_by_name.name_of(function)} does not read advantages, so it is not scaled_by_advantage.",
+    )
+    return Loss((Term(function, aggregation, scaled=scaled_by_advantage),))
 
 
 def per_pair(function: Callable[..., Any]) -> Loss:

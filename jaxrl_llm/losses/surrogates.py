@@ -1,6 +1,7 @@
 """Policy-gradient losses. Below, A is the advantage, r the ratio and sg stops the gradient."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxrl_llm.losses.aggregation import Aggregation
 from jaxrl_llm.losses.algebra import Loss, per_token
 
 _Result = tuple[Array, dict[str, Any]]
+_surrogate = partial(per_token, scaled_by_advantage=True)
 
 
 def _log_ratio(logp: Array, old_logp: Array) -> Array:
@@ -47,7 +49,7 @@ def _clip_metrics(outside: Array, old_logp: Array) -> dict[str, Any]:
 
 def policy_gradient(aggregation: Aggregation = aggregate.seq_mean_token_sum) -> Loss:
     """REINFORCE's loss: `-A logp`."""
-    return per_token(lambda logp, advantages: -advantages * logp, aggregation)
+    return _surrogate(lambda logp, advantages: -advantages * logp, aggregation)
 
 
 def clipped(
@@ -71,7 +73,7 @@ def clipped(
         metrics["dual_clip_fraction"] = capped
         return jnp.where(capped, -advantages * dual_clip, loss), metrics
 
-    return per_token(term, aggregation)
+    return _surrogate(term, aggregation)
 
 
 def gspo(
@@ -90,7 +92,7 @@ def gspo(
         loss, outside = _clip(s, advantages, 1 - eps_low, 1 + eps_high)
         return loss, {"clip_fraction": outside}
 
-    return per_token(term, aggregation)
+    return _surrogate(term, aggregation)
 
 
 def cispo(
@@ -110,7 +112,7 @@ def cispo(
         changed = ((r < 1 - eps_low) | (r > 1 + eps_high)) & (advantages != 0)
         return -weight * advantages * logp, _clip_metrics(changed, old_logp)
 
-    return per_token(term, aggregation)
+    return _surrogate(term, aggregation)
 
 
 def dppo(
@@ -128,4 +130,4 @@ def dppo(
         weight = jnp.where(outside, 0, jnp.clip(r, max=max_ratio))
         return -weight * advantages * logp, _clip_metrics(outside, old_logp)
 
-    return per_token(term, aggregation)
+    return _surrogate(term, aggregation)

@@ -51,6 +51,7 @@ class Term(NamedTuple):
     aggregation: Aggregation | None
     scale: Number = 1.0
     pairwise: bool = False
+    scaled: bool = False  # by the advantage
     conditions: tuple[Callable[..., Array], ...] = ()
     name: str = ""
 

@@ -38,6 +38,13 @@ class Config:
     active_experts: int = 0
     normalise_gates: bool = True
 
+    @property
+    def active_weights(self) -> int:
+        """How many weights multiply each token."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        mlp = 3 * self.mlp_width * max(self.active_experts, 1)
+        return self.width * (self.layers * (attention + mlp) + self.vocab_size)
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
         """Read a parsed `config.json`, as written by transformers 4 or 5."""

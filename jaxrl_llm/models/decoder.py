@@ -9,19 +9,25 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax import checkpoint_policies as policies
 
 from jaxrl_llm.models import attention, fused, layout
 from jaxrl_llm.models.attention import Cache, KeysValues
 from jaxrl_llm.models.config import Config
 from jaxrl_llm.models.layers import INIT, Block, Norm
+from jaxrl_llm.models.packing import Packing
+
+_KEPT = policies.save_from_both_policies(
+    policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(attention.KEPT)
+)
 
 
 class Decoder(nn.Module):
     """Qwen2, Qwen2.5, Qwen3, Qwen3-MoE or Llama. The parameters of `layers` are stacked.
 
     `Decoder(config).apply({"params": params}, tokens)` gives logits `[batch, length, vocabulary]`.
-    The backward pass keeps each projection's output and recomputes the rest; with `remat` it
-    keeps only each layer's input.
+    The backward pass keeps the outputs of projections and attention, and recomputes the rest. With
+    `remat` it keeps only each layer's input.
     """
 
     config: Config
@@ -34,7 +40,7 @@ class Decoder(nn.Module):
         self.embedding = self.param("embedding", INIT, (c.vocab_size, c.width))
         self.head = self.embedding if c.tied else self.param("head", INIT, (c.vocab_size, c.width))
         self.norm = Norm(c.norm_eps)
-        keep = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        keep = None if self.remat else _KEPT
         self.layers = nn.scan(
             nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=keep),
             variable_axes={"params": 0, "lora": 0},
@@ -55,11 +61,16 @@ class Decoder(nn.Module):
         return layout.by_prompt(self.embedding[tokens].astype(self.dtype), None, "tensor")
 
     def read(
-        self, prompt: Array, prompt_mask: Array, responses: Array | None = None
+        self,
+        prompt: Array,
+        prompt_mask: Array,
+        responses: Array | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Array, KeysValues]:
         """Run prompts `[P, S]` once, and with them any responses `[P, G, T]` that continue them.
 
         Returns the hidden states `[P, S + G T, width]`, and every layer's prompt keys and values.
+        With a `packing` of those positions, only attention sees the ones that it leaves out.
         """
         tokens, positions, group = prompt, jnp.maximum(prompt_mask.cumsum(-1) - 1, 0), 0
         if responses is not None:
@@ -67,15 +78,17 @@ class Decoder(nn.Module):
             later = prompt_mask.sum(-1, keepdims=True) + jnp.tile(jnp.arange(length), group)
             tokens = jnp.concatenate([prompt, responses.reshape(len(prompt), -1)], 1)
             positions = jnp.concatenate([positions, later], 1)
-        packed = (
-            attention.packed
-            if self.kernel == "plain"
-            else partial(fused.packed, kernel=self.kernel)
-        )
-        attend = partial(packed, prompt_mask=prompt_mask.astype(bool), group=group)
-        rotation = self.config.rope.rotation(positions, self.config.head_dim)
-        x, memory = self.layers(self._embed(tokens), rotation, attend)
-        return layout.by_prompt(self.norm(x)), memory
+        packing, plain = packing or Packing(tokens.shape), self.kernel == "plain"
+        kernel = attention.grouped if plain else partial(fused.grouped, kernel=self.kernel)
+
+        def attend(*qkv: Array) -> tuple[Array, KeysValues]:
+            mask = prompt_mask.astype(bool)
+            out, memory = kernel(*packing.unpack(qkv), prompt_mask=mask, group=group)
+            return packing.pack(out), memory
+
+        rotation = self.config.rope.rotation(packing.pack(positions), self.config.head_dim)
+        x, memory = self.layers(self._embed(packing.pack(tokens)), rotation, attend)
+        return layout.by_prompt(packing.unpack(self.norm(x))), memory
 
     def unstack(self) -> list[Any]:
         """Each layer's variables, sliced, cast and gathered once and not at every token."""
@@ -92,20 +105,24 @@ class Decoder(nn.Module):
         layers: Sequence[Any],
         caches: Sequence[Cache],
         prompt_mask: Array,
+        rotations: tuple[Array, Array],
         tokens: Array,
         index: Array,
+        rows: Packing,
     ) -> tuple[Array, list[Cache]]:
-        """Run `tokens` `[P, G]`, each at `index` in its response, through the unstacked layers."""
+        """Run the `rows` of `tokens` `[P, G]`, each at `index` in its response.
+
+        `rotations` are those of all the responses' positions, `[P, T]`.
+        """
         block = Block(self.config, parent=None)
-        positions = prompt_mask.sum(-1, keepdims=True) + index
-        rotation = self.config.rope.rotation(positions, self.config.head_dim)
+        rotation = rows.pack([jnp.repeat(x[:, index, None], rows.shape[1], 1) for x in rotations])
+        cached = partial(attention.cached, prompt_mask=prompt_mask, index=index, rows=rows)
 
         @jax.jit  # traced once for all the layers
         def layer(variables: Any, cache: Cache, x: Array) -> Any:
-            attend = partial(attention.cached, prompt_mask=prompt_mask, cache=cache, index=index)
-            return block.apply(variables, x, rotation, attend)
+            return block.apply(variables, x, rotation, partial(cached, cache=cache))
 
-        x, written = self._embed(tokens), []
+        x, written = self._embed(rows.pack(tokens)), []
         for variables, cache in zip(layers, caches, strict=True):
             x, cache = layer(variables, cache, x)
             written.append(cache)

@@ -1,4 +1,4 @@
-"""The packed pass through a fused kernel, which never holds a `[length, length]` array.
+"""The training pass through a fused kernel, which never holds a `[length, length]` array.
 
 The kernels are given plain causal attention: each response follows a copy of its prompt's queries,
 keys and values, with the padding moved to the end. The prompt's projections and MLP still run once.
@@ -41,10 +41,10 @@ def _cudnn(q: Array, k: Array, v: Array) -> Array:
     return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True, implementation="cudnn")
 
 
-def packed(
+def grouped(
     q: Array, k: Array, v: Array, *, prompt_mask: Array, group: int, kernel: Attention
 ) -> tuple[Array, KeysValues]:
-    """As `attention.packed`."""
+    """As `attention.grouped`."""
     s, copies = prompt_mask.shape[1], max(group, 1)
     length = s + (q.shape[1] - s) // copies
 
@@ -65,5 +65,5 @@ def packed(
 
     heads = Spec(layout.BATCH, None, "tensor")
     spread = layout.on_each_device(attend, (heads, heads, heads, Spec(layout.BATCH)), heads)
-    prompt = KeysValues(*(rearrange(x[:, :s], "p s k d -> p k s d") for x in (k, v)))
+    prompt = KeysValues.of_prompt(k[:, :s], v[:, :s])
     return spread(q, k, v, (~prompt_mask).sum(-1)), prompt

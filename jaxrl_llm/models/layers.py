@@ -44,9 +44,10 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
-        wide = x.astype(jnp.float32)
+        # On a CPU, JAX 0.10 sums several times slower if an axis has size 1.
+        wide = jnp.squeeze(x, [i for i in (0, 1) if x.shape[i] == 1]).astype(jnp.float32)
         scale = jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + self.eps)
-        return (wide * scale * weight).astype(x.dtype)
+        return (wide * scale * weight).astype(x.dtype).reshape(x.shape)
 
 
 class Block(nn.Module):
@@ -63,9 +64,8 @@ class Block(nn.Module):
 
     def _mlp(self, x: Array) -> Array:
         both = Linear((2, self.config.mlp_width), name="gate_up")(x)
-        both = layout.by_prompt(both, None, None, "tensor")
-        gate = self._adapted("gate", x, both[..., 0, :])
-        h = nn.silu(gate) * self._adapted("up", x, both[..., 1, :])
+        gate, up = jnp.unstack(layout.by_prompt(both, None, None, "tensor"), axis=-2)
+        h = nn.silu(self._adapted("gate", x, gate)) * self._adapted("up", x, up)
         return self._adapted("down", h, Linear((self.config.width,), name="down")(h))
 
     @nn.compact
@@ -77,8 +77,9 @@ class Block(nn.Module):
         shape = (c.kv_heads, c.heads // c.kv_heads + 2, c.head_dim)
         h = layout.by_prompt(Norm(c.norm_eps, name="attention_norm")(x))
         qkv = layout.by_prompt(Linear(shape, c.qkv_bias, name="qkv")(h), None, "tensor")
-        q = self._adapted("q", h, qkv[..., :-2, :])
-        k, v = self._adapted("k", h, qkv[..., -2, :]), self._adapted("v", h, qkv[..., -1, :])
+        q, k, v = jnp.split(qkv, [shape[1] - 2, shape[1] - 1], -2)
+        q = self._adapted("q", h, q)
+        k, v = self._adapted("k", h, k[..., 0, :]), self._adapted("v", h, v[..., 0, :])
         if c.qk_norm:
             q, k = Norm(c.norm_eps, name="q_norm")(q), Norm(c.norm_eps, name="k_norm")(k)
         h, memory = attend(rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation), v)

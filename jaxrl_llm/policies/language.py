@@ -15,15 +15,18 @@ from jaxrl_llm._stats import Number
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models import Config, Decoder, export, layout, lora
 from jaxrl_llm.models.fused import Attention
+from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.sampling.choice import choose, tempered
 from jaxrl_llm.sampling.generate import generate
-from jaxrl_llm.sampling.score import score, states
+from jaxrl_llm.sampling.score import positions_used, score, states
 
 _static = partial(struct.field, pytree_node=False)
 _STORED_BYTES = 2**31  # activations that a training pass may keep before layers are recomputed
+_PACKED_WORK = 5e10  # weights times tokens in a pass; less does not repay compiling more sizes
+_FILLS = (1, 0.8, 0.55, 0.3)
 
 
 def prompt_limit(config: Config, given: int | None, new: int) -> int:
@@ -63,6 +66,7 @@ class LanguageModel(Policy, kw_only=True):
     base_name: str = _static(default="")  # where the weights under any adapters came from
     base: Any = None  # the frozen weights, when `params` are LoRA adapters
     lora_alpha: float | None = _static(default=None)
+    _capacity: int | None = _static(default=None)
 
     def with_lora(self, rank: int, alpha: float | None = None, seed: int = 0) -> "LanguageModel":
         """Freeze the weights and train an adapter on each projection, apart from experts'.
@@ -87,7 +91,7 @@ class LanguageModel(Policy, kw_only=True):
         """A decoder for training passes, which recomputes its layers if they are large."""
         c, (prompts, group, length) = self.config, rollout.tokens.shape
         tokens = prompts * (rollout.prompts.tokens.shape[1] + group * length)
-        per_token = 2 * (c.width + c.mlp_width) + (c.heads + 2 * c.kv_heads) * c.head_dim
+        per_token = 2 * (c.width + c.mlp_width) + 2 * (c.heads + c.kv_heads) * c.head_dim
         stored = 4 * per_token * c.layers * tokens / math.prod(layout.sizes().values())
         return Decoder(c, self.dtype, stored > _STORED_BYTES, self.attention)
 
@@ -97,9 +101,9 @@ class LanguageModel(Policy, kw_only=True):
         _check_context(self.config, prompts.tokens.shape[1], self.max_new_tokens)
         best = jnp.logical_or(greedy, self.temperature == 0)
 
-        def pick(position: Array, logits: Array) -> tuple[Array, Array]:
+        def pick(position: Array, logits: Array, rows: Packing) -> tuple[Array, Scores]:
             own_key = jax.random.fold_in(key, position)
-            return choose(own_key, self._temper(logits), best, self.top_k, self.top_p)
+            return choose(own_key, self._temper(logits), best, self.top_k, self.top_p, rows)
 
         return generate(
             Decoder(self.config, self.dtype, kernel=self.attention),
@@ -112,11 +116,21 @@ class LanguageModel(Policy, kw_only=True):
         )
 
     def score(self, rollout: Rollout) -> Scores:
-        return score(self._decoder(rollout), self._variables, rollout, self._temper)
+        return score(self._decoder(rollout), self._variables, rollout, self._capacity, self._temper)
 
     def states(self, rollout: Rollout) -> Array:
         headless = dataclasses.replace(self.config, tied=True)
-        return states(self._decoder(rollout).clone(config=headless), self._variables, rollout)
+        decoder = self._decoder(rollout).clone(config=headless)
+        return states(decoder, self._variables, rollout, self._capacity)
+
+    def _positions_used(self, rollout: Rollout) -> Array:
+        return positions_used(rollout)
+
+    def _capacities(self, positions: int) -> dict[int, Policy]:
+        if positions * self.config.active_weights < _PACKED_WORK:
+            return {}
+        sizes = (min(32 * math.ceil(fill * positions / 32), positions) for fill in _FILLS)
+        return {size: self.replace(_capacity=size) for size in sizes}
 
     @property
     def state_size(self) -> int:

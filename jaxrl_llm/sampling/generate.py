@@ -1,39 +1,86 @@
-"""The decode loop: each prompt is read once, and its responses grow until all have stopped."""
+"""The decode loop: each prompt is read once, and its responses grow until all have stopped.
+
+A long loop runs in stages of fixed shapes. The first ones have a shorter cache, and the last ones
+fewer rows, so that little is spent on positions not yet reached or on responses that have ended.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm._stats import all_lanes
+from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.models import layout
 from jaxrl_llm.models.attention import Cache, KeysValues
 from jaxrl_llm.models.decoder import Decoder, logits
-from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.models.packing import Packing, by_device
+from jaxrl_llm.rollout import Prompts, Rollout, Scores
+
+Choose = Callable[[Array, Array, Packing], tuple[Array, Scores]]
+_STAGED_WORK = 1e12  # weights times tokens on a device; less does not repay compiling the stages
+_SHORTEST, _FEWEST = 64, 8
+
+
+class _Stage(NamedTuple):
+    rows: int  # on each device
+    length: int  # of the cache
+    until: int  # it ends when no device has more unfinished rows than this
 
 
 class _Progress(NamedTuple):
     position: Array
     previous: Array  # [P, G]: the token to feed next
-    caches: list[Cache]
     rollout: Rollout
+    caches: list[Cache]
+    rows: Packing
 
 
-def _caches(prompt: KeysValues, group: int, length: int) -> list[Cache]:
+def _stages(weights: int, rows: int, length: int, stops: bool) -> list[_Stage]:
+    if weights * rows * length < _STAGED_WORK:
+        return [_Stage(rows, length, 0)]
+    fewer = [n for n in (rows // 2, rows // 4) if n >= _FEWEST and stops]
+    ends = [*fewer, 0]
+    shorter = [_Stage(rows, n, ends[0]) for n in (length // 4, length // 2) if n >= _SHORTEST]
+    return shorter + [_Stage(n, length, end) for n, end in zip([rows, *fewer], ends, strict=True)]
+
+
+def _empty_caches(prompt: KeysValues, group: int) -> list[Cache]:
     """A cache for each layer, from the layers' stacked prompt keys and values."""
-    _, prompts, heads, _, size = prompt.keys.shape
-    empty = jnp.zeros((prompts, heads, group, length, size), prompt.keys.dtype)
-    caches = [Cache(KeysValues(*kv), KeysValues(empty, empty)) for kv in zip(*prompt, strict=True)]
-    return layout.by_prompt(caches, "tensor")
+    _, prompts, heads, size, _ = prompt.keys.shape
+    keys = jnp.zeros((prompts * group, heads, size, 0), prompt.keys.dtype)
+    own = KeysValues(keys, keys.swapaxes(-1, -2))
+    shared = layout.by_prompt(list(map(KeysValues, *prompt)), "tensor")
+    return [Cache(each, own) for each in shared]
+
+
+def _enter(stage: _Stage, now: _Progress) -> _Progress:
+    """Give the caches the stage's shape."""
+    live = ~now.rollout.finished
+    before = now.rows.pack(live)
+    survivors = Packing.of(before, stage.rows)
+
+    def resized(x: Array, axis: int) -> Array:
+        kept = jax.lax.collapse(survivors.pack(x.reshape(*before.shape, *x.shape[1:])), 0, 2)
+        room = [(0, stage.length - x.shape[i] if i == axis else 0) for i in range(x.ndim)]
+        return layout.by_prompt(jnp.pad(kept, room), "tensor")
+
+    caches = [Cache(x, KeysValues(resized(k, 3), resized(v, 2))) for x, (k, v) in now.caches]
+    return now._replace(caches=caches, rows=Packing.of(live, stage.rows))
+
+
+def _goes_on(stage: _Stage, now: _Progress) -> Array:
+    unfinished = by_device(~now.rollout.finished).sum(-1)
+    return (now.position < stage.length) & (most_in_lanes(unfinished) > stage.until)
 
 
 def generate(
     decoder: Decoder,
     variables: Any,
     prompts: Prompts,
-    choose: Callable[[Array, Array], tuple[Array, Array]],
+    choose: Choose,
     *,
     group: int,
     length: int,
@@ -41,8 +88,8 @@ def generate(
 ) -> Rollout:
     """Sample `group` responses of at most `length` tokens to each prompt.
 
-    `choose(position, logits)` returns tokens `[P, G]` and their log-probs. The prompt's last token
-    is fed as each response's first input, so that every token is produced in the same way.
+    `choose(position, logits, rows)` returns a token and its scores for each of the packed rows.
+    The prompt's last token is each response's first input, so all tokens are made in one way.
     """
 
     def run(method: Callable[..., Any], *args: Any) -> Any:
@@ -51,28 +98,28 @@ def generate(
     shared_mask = prompts.mask[:, :-1].astype(bool)
     _, memory = run(Decoder.read, prompts.tokens[:, :-1], shared_mask)
     layers, head = run(Decoder.unstack), run(Decoder.output_weights)
-
-    def unfinished(now: _Progress) -> Array:
-        return (now.position < length) & ~all_lanes(now.rollout.finished)
+    c, positions = decoder.config, shared_mask.sum(-1, keepdims=True) + jnp.arange(length)
+    rotations = c.rope.rotation(positions, c.head_dim)
 
     def extend(now: _Progress) -> _Progress:
-        t, previous, caches, rollout = now
-        hidden, caches = run(Decoder.step, layers, caches, shared_mask, previous, t)
-        tokens, logp = choose(t, logits(hidden, head))
+        t, previous, rollout, caches, rows = now
+        hidden, caches = run(
+            Decoder.step, layers, caches, shared_mask, rotations, previous, t, rows
+        )
+        tokens, (logp, entropy) = rows.unpack(choose(t, logits(hidden, head), rows))
         live = ~rollout.finished
+        new = {"tokens": tokens, "logp": logp, "entropy": entropy, "mask": live}
         rollout = rollout._replace(
-            tokens=rollout.tokens.at[..., t].set(jnp.where(live, tokens, 0)),
-            logp=rollout.logp.at[..., t].set(jnp.where(live, logp, 0)),
-            mask=rollout.mask.at[..., t].set(live),
+            **{name: getattr(rollout, name).at[..., t].set(x * live) for name, x in new.items()},
             finished=rollout.finished | jnp.isin(tokens, jnp.array(stop_ids, jnp.int32)),
         )
-        return _Progress(t + 1, tokens, caches, rollout)
+        return _Progress(t + 1, tokens, rollout, caches, rows)
 
-    rows = (len(prompts.ids), group)
-    blank = jnp.zeros((*rows, length), jnp.int32)
-    empty = Rollout(
-        prompts, blank, blank.astype(bool), blank.astype(jnp.float32), jnp.zeros(rows, bool)
-    )
-    first = jnp.broadcast_to(prompts.tokens[:, -1:], rows).astype(jnp.int32)
-    start = _Progress(jnp.int32(0), first, _caches(memory, group, length), empty)
-    return jax.lax.while_loop(unfinished, extend, start).rollout
+    first = jnp.repeat(prompts.tokens[:, -1:], group, 1).astype(jnp.int32)
+    blank = jnp.zeros((*first.shape, length), jnp.float32)
+    empty = Rollout(prompts, jnp.int32(blank), blank > 0, blank, blank[..., 0] > 0, entropy=blank)
+    now = _Progress(jnp.int32(0), first, empty, _empty_caches(memory, group), Packing(first.shape))
+    rows = by_device(first).shape[1]
+    for stage in _stages(c.active_weights, rows, length, bool(stop_ids)):
+        now = jax.lax.while_loop(partial(_goes_on, stage), extend, _enter(stage, now))
+    return now.rollout

@@ -9,17 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.models import layout
+from jaxrl_llm.models.attention import KEPT
 from jaxrl_llm.models.decoder import Decoder, logits
+from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.rollout import Rollout, Scores
+from jaxrl_llm.sampling.choice import categorical_scores
 
 _CHUNK_LOGITS = 2**26  # 256 MiB of float32 on each device
-
-
-def categorical_scores(logits: Array, tokens: Array) -> Scores:
-    """The log-prob of `tokens` `[...]` under `logits` `[..., vocabulary]`, and the entropy."""
-    logp = jax.nn.log_softmax(logits)
-    chosen = jnp.take_along_axis(logp, tokens[..., None], -1)[..., 0]
-    return Scores(chosen, -(jnp.exp(logp) * logp).sum(-1))
 
 
 def in_chunks(
@@ -39,37 +35,53 @@ def in_chunks(
         padded = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
         return padded.reshape(prompts, count, size, *x.shape[2:]).swapaxes(0, 1)
 
-    recomputed = jax.checkpoint(lambda pair: score(*pair), prevent_cse=False)
+    keep = jax.checkpoint_policies.save_only_these_names(KEPT)
+    recomputed = jax.checkpoint(lambda pair: score(*pair), prevent_cse=False, policy=keep)
     parts = jax.lax.map(recomputed, (split(hidden), split(tokens)))
     return Scores(*(x.swapaxes(0, 1).reshape(prompts, -1)[:, :length] for x in parts))
 
 
-def states(decoder: Decoder, variables: Any, rollout: Rollout) -> Array:
-    """The hidden state `[P, G, T, width]` from which each token was drawn."""
+def positions_used(rollout: Rollout) -> Array:
+    """Which of `[P, S - 1 + G T]` a pass needs: those up to each response's last unmasked token."""
+    mask = jnp.asarray(rollout.mask, bool)
+    ends = (mask * (1 + jnp.arange(mask.shape[-1]))).max(-1, keepdims=True)
+    responses = (jnp.arange(mask.shape[-1]) < ends).reshape(len(mask), -1)
+    prompts = rollout.prompts.mask[:, :-1] & responses.any(-1, keepdims=True)
+    return jnp.concatenate([prompts.astype(bool), responses], 1)
+
+
+def states(decoder: Decoder, variables: Any, rollout: Rollout, capacity: int | None) -> Array:
+    """The hidden state `[P, G, T, width]` from which each token was drawn.
+
+    `capacity` is the most `positions_used` that any device has, or None to run them all.
+    """
     prompts, tokens = rollout.prompts, jnp.where(rollout.mask, rollout.tokens, 0)
     count, group, length = tokens.shape
     last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (count, group, 1))
     inputs = jnp.concatenate([last, tokens[..., :-1]], -1)
-    hidden, _ = decoder.bind(variables).read(prompts.tokens[:, :-1], prompts.mask[:, :-1], inputs)
+    packing = Packing.of(positions_used(rollout), capacity)
+    read = decoder.bind(variables).read
+    hidden, _ = read(prompts.tokens[:, :-1], prompts.mask[:, :-1], inputs, packing)
     return hidden[:, -group * length :].reshape(count, group, length, -1)
 
 
 def score(
-    decoder: Decoder, variables: Any, rollout: Rollout, temper: Callable[[Array], Array]
+    decoder: Decoder,
+    variables: Any,
+    rollout: Rollout,
+    capacity: int | None,
+    temper: Callable[[Array], Array],
 ) -> Scores:
     """Score a rollout under the logits that `temper` makes of the decoder's."""
-    hidden, head = states(decoder, variables, rollout), decoder.bind(variables).output_weights()
-    count, width = len(hidden), hidden.shape[-1]
+    head, mask = decoder.bind(variables).output_weights(), rollout.mask
+    arrays = states(decoder, variables, rollout, capacity), jnp.where(mask, rollout.tokens, 0)
+    packing = Packing.of(mask.reshape(len(mask), -1), capacity)
+    hidden, tokens = packing.pack([x.reshape(*packing.shape, *x.shape[3:]) for x in arrays])
 
     def of_chunk(states: Array, chosen: Array) -> Scores:
-        return categorical_scores(
-            temper(layout.by_prompt(logits(states, head), None, "tensor")), chosen
-        )
+        spread = layout.by_prompt(logits(states, head), None, "tensor")
+        return categorical_scores(temper(spread), chosen)
 
-    scores = in_chunks(
-        of_chunk,
-        hidden.reshape(count, -1, width),
-        jnp.where(rollout.mask, rollout.tokens, 0).reshape(count, -1),
-        chunk=max(1, _CHUNK_LOGITS * math.prod(layout.sizes().values()) // (count * len(head))),
-    )
-    return Scores(*(jnp.where(rollout.mask, x.reshape(rollout.mask.shape), 0) for x in scores))
+    at_once = _CHUNK_LOGITS * math.prod(layout.sizes().values()) // (len(hidden) * len(head))
+    scores = packing.unpack(in_chunks(of_chunk, hidden, tokens, max(1, at_once)))
+    return Scores(*(jnp.where(mask, x.reshape(mask.shape), 0) for x in scores))

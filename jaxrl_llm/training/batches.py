@@ -1,16 +1,21 @@
 """Cut a rollout into minibatches (one update each) and micro-batches (one pass each)."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.models import layout
+from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.training.settings import Settings
 
+T = TypeVar("T")
+Outputs = dict[str, Array]  # each [P, G, T]
 _PASS_TOKENS = {"cpu": 1024}  # for each device, when micro_batch is not set
 _ACCELERATOR_PASS_TOKENS = 8192
 
@@ -63,22 +68,76 @@ def _pass_shape(rollout: Rollout, settings: Settings, whole_groups: bool) -> tup
     return settings.micro_batch // responses, responses
 
 
-def micro_batches(batch: Batch, settings: Settings, whole_groups: bool = False) -> Batch:
-    """`batch` with a new first axis of passes. A group too big for a pass repeats its prompt."""
-    groups, responses = _pass_shape(batch.rollout, settings, whole_groups)
+def _rows(batch: Batch, responses: int) -> Batch:
+    """`batch` in rows of so many responses. A group that fills several repeats its prompt."""
     parts = batch.rollout.tokens.shape[1] // responses
     prompts = jax.tree.map(lambda x: jnp.repeat(x, parts, 0), batch.rollout.prompts)
-    rows = Batch(batch.rollout._replace(prompts=None), batch.extras)  # type: ignore[arg-type]
-    rollout, extras = jax.tree.map(lambda x: x.reshape(-1, responses, *x.shape[2:]), rows)
-    shards = settings.data_shards
-    passes = _ceil(len(prompts.ids), groups * shards)
-    size = _ceil(len(prompts.ids), passes * shards) * shards
-    indices = jnp.arange(passes * size).reshape(passes, size)
-    return Batch(rollout._replace(prompts=prompts), extras).take(indices)
+    rest = Batch(batch.rollout._replace(prompts=None), batch.extras)  # type: ignore[arg-type]
+    rollout, extras = jax.tree.map(lambda x: x.reshape(-1, responses, *x.shape[2:]), rest)
+    return Batch(rollout._replace(prompts=prompts), extras)
 
 
-def each_token(function: Callable[[Rollout], Array], rollout: Rollout, settings: Settings) -> Array:
+def _schedule(
+    policy: Policy, rows: Rollout, at_once: int, devices: int
+) -> tuple[Array, list[tuple[Policy, Array | int]]]:
+    """The rows of each pass, fullest first, and each copy of the policy with the pass it ends at.
+
+    Passes that hold nothing come after the last of those.
+    """
+    used = policy._positions_used(rows)
+    passes = _ceil(len(used), at_once * devices)
+    each = _ceil(len(used), passes * devices)
+    copies, order = policy._capacities(each * used.shape[1]), jnp.arange(passes * each * devices)
+    if not copies:
+        return order.reshape(passes, -1), [(policy, passes)]
+    counts = jnp.pad(used.sum(-1), (0, len(order) - len(used)))
+    order = jnp.argsort(-counts).reshape(passes, each, devices).swapaxes(1, 2)
+    needs = counts[order].sum(-1).max(-1)
+    ends = [most_in_lanes((needs > smaller).sum()) for smaller in [*copies, 0][1:]]
+    return order.reshape(passes, -1), list(zip(copies.values(), ends, strict=True))
+
+
+def each_pass(
+    function: Callable[[Policy, T, Batch], tuple[T, Outputs]],
+    total: T,
+    names: Sequence[str],
+    policy: Policy,
+    batch: Batch,
+    settings: Settings,
+    whole_groups: bool = False,
+) -> tuple[T, Outputs]:
+    """Fold `function(policy, total, part)` over micro-batches, and gather its outputs, `names`.
+
+    Each pass gets the copy of `policy` that is just large enough for its unmasked tokens.
+    """
+    at_once, responses = _pass_shape(batch.rollout, settings, whole_groups)
+    rows, shape = _rows(batch, responses), batch.rollout.mask.shape
+    order, copies = _schedule(policy, rows.rollout, at_once, settings.data_shards)
+    passes = rows.take(order)
+
+    def one(sized: Policy, i: Array, carry: tuple[T, Outputs]) -> tuple[T, Outputs]:
+        part = layout.by_prompt(jax.tree.map(lambda x: x[i], passes))
+        total, outputs = function(sized, carry[0], part)
+        return total, {name: x.at[i].set(outputs[name]) for name, x in carry[1].items()}
+
+    start: Array | int = 0
+    outputs = {name: jnp.zeros(passes.rollout.mask.shape) for name in names}
+    for sized, end in copies:
+        total, outputs = jax.lax.fori_loop(start, end, partial(one, sized), (total, outputs))
+        start = end
+    back = jnp.argsort(order.ravel())[: len(rows.rollout.mask)]
+    return total, {k: x.reshape(order.size, -1)[back].reshape(shape) for k, x in outputs.items()}
+
+
+def each_token(
+    function: Callable[[Policy, Rollout], Array],
+    policy: Policy,
+    rollout: Rollout,
+    settings: Settings,
+) -> Array:
     """`function`'s `[P, G, T]` for a whole rollout, computed one micro-batch at a time."""
-    passes = micro_batches(Batch(rollout, None), settings).rollout
-    values = jax.lax.map(lambda part: function(layout.by_prompt(part)), passes)
-    return values.ravel()[: rollout.mask.size].reshape(rollout.mask.shape)
+
+    def one(sized: Policy, _: None, part: Batch) -> tuple[None, Outputs]:
+        return None, {"each": function(sized, part.rollout)}
+
+    return each_pass(one, None, ["each"], policy, Batch(rollout, None), settings)[1]["each"]

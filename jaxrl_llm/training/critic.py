@@ -13,7 +13,7 @@ from jaxrl_llm.diagnostics import explained_variance
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.training.batches import Batch, each_token
+from jaxrl_llm.training.batches import Batch, Outputs, each_token
 from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.descent import Metrics, Objective
 from jaxrl_llm.training.settings import Settings
@@ -47,16 +47,21 @@ def update(
     assert critic is not None
     rollout, rewards, inputs = pool.inputs(policy.max_new_tokens)
     rollout = rollout._replace(prompts=prompts, mask=graded(rewards, rollout.mask))
-    values = each_token(lambda x: values_of(critic, policy, state.critic[0], x), rollout, settings)
+    values = each_token(
+        lambda sized, part: values_of(critic, sized, state.critic[0], part),
+        policy,
+        rollout,
+        settings,
+    )
     returns = _by_name.call(critic.target, inputs | {"values": values}, rewards)
     if method.mask_truncated:
         rollout = rollout._replace(mask=rollout.mask & rollout.finished[..., None])
 
-    def forward(params: Any, part: Batch) -> tuple[dict[str, Array], dict[str, Any]]:
-        return {"values": values_of(critic, policy, params, part.rollout)}, {}
+    def forward(sized: Policy, params: Any, part: Rollout) -> Outputs:
+        return {"values": values_of(critic, sized, params, part)}
 
     rate, mask = _rate(method, critic, state.step), rollout.mask
-    trained, metrics = Objective(critic.loss, forward, policy.max_new_tokens, settings).descend(
+    trained, metrics = Objective(critic.loss, policy, settings, forward, ["values"]).descend(
         method._optimizer(rate, critic),
         state.critic,
         Batch(rollout, {"old_values": values, "returns": returns}),

@@ -1,7 +1,7 @@
 """Gradient descent on a rollout, for the policy and the critic alike."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,9 @@ from jax import Array
 from jaxrl_llm.losses import Loss
 from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.models import layout
-from jaxrl_llm.training.batches import Batch, micro_batches
+from jaxrl_llm.policies import Policy
+from jaxrl_llm.rollout import Rollout
+from jaxrl_llm.training.batches import Batch, Outputs, each_pass
 from jaxrl_llm.training.settings import Settings
 
 Metrics = dict[str, Array]
@@ -22,36 +24,52 @@ Metrics = dict[str, Array]
 class Objective:
     """A loss on the outputs of a network.
 
-    `forward(params, batch)` returns the loss's inputs that depend on `params`, and tallies to log.
+    Attributes:
+        forward: From the policy, the trained parameters and a rollout to the loss's other inputs.
+        outputs: Their names.
+        recorded: Their values as the sampler saw them, if it did. Responses that cannot change the
+            gradient then take these, and are not run.
+        watch: From those values, the batch and the mask of what was run, to tallies to log.
     """
 
     loss: Loss
-    forward: Callable[[Any, Batch], tuple[Mapping[str, Array], dict[str, Tally]]]
-    norm_length: int
+    policy: Policy
     settings: Settings
+    forward: Callable[[Policy, Any, Rollout], Outputs]
+    outputs: Sequence[str]
+    recorded: Callable[[Rollout], Outputs | None] = lambda rollout: None
+    watch: Callable[[Outputs, Batch, Array], dict[str, Tally]] = lambda *seen: {}
 
     def weights(self, batch: Batch) -> list[Array]:
-        return self.loss.weights(batch.rollout.mask, norm_length=self.norm_length, **batch.extras)
+        length = self.policy.max_new_tokens
+        return self.loss.weights(batch.rollout.mask, norm_length=length, **batch.extras)
 
     def gradient(
         self, params: Any, batch: Batch, weights: Sequence[Array] | None = None
     ) -> tuple[Any, Array, dict[str, Tally]]:
-        """The gradient on a minibatch, with the loss and its metrics, summed over passes."""
+        """The gradient on a minibatch, summed over passes, with the loss and its metrics."""
 
-        def loss_of(params: Any, part: Batch) -> tuple[Array, dict[str, Tally]]:
-            rollout, (fixed, weights) = layout.by_prompt(part)
-            outputs, watched = self.forward(params, Batch(rollout, fixed))
-            loss, tallies = self.loss._evaluate(weights, rollout.mask, {**outputs, **fixed})
-            return loss, tallies | watched
+        def loss_of(params: Any, policy: Policy, part: Batch) -> tuple[Array, Outputs]:
+            rollout, (fixed, weights) = part
+            outputs = self.forward(policy, params, rollout)
+            return self.loss._evaluate(weights, rollout.mask, outputs | fixed)[0], outputs
 
-        def accumulate(total: Any, part: Batch) -> tuple[Any, Any]:
-            results, grads = jax.value_and_grad(loss_of, has_aux=True)(params, part)
-            return layout.as_weights(optax.tree.add(total, grads)), results
+        def accumulate(policy: Policy, total: Any, part: Batch) -> tuple[Any, Outputs]:
+            grads, outputs = jax.grad(loss_of, has_aux=True)(params, policy, part)
+            return layout.as_weights(optax.tree.add(total, grads)), outputs
 
-        weighted = batch._replace(extras=(batch.extras, weights or self.weights(batch)))
-        passes = micro_batches(weighted, self.settings, whole_groups=self.loss._pairwise)
-        grads, (losses, tallies) = jax.lax.scan(accumulate, optax.tree.zeros_like(params), passes)
-        return grads, losses.sum(), tallies
+        (rollout, fixed), weights = batch, weights or self.weights(batch)
+        run, recorded = rollout.mask, self.recorded(rollout)
+        if recorded:
+            run &= self.loss._moving(weights, fixed)
+        wanted = Batch(rollout._replace(mask=run), (fixed, weights))
+        zeros = optax.tree.zeros_like(params)
+        grads, outputs = each_pass(
+            accumulate, zeros, self.outputs, self.policy, wanted, self.settings, self.loss._pairwise
+        )
+        outputs = optax.tree.where(run, outputs, recorded) if recorded else outputs
+        loss, tallies = self.loss._evaluate(weights, rollout.mask, outputs | fixed)
+        return grads, loss, tallies | self.watch(outputs, batch, run)
 
     def descend(
         self,

@@ -124,11 +124,10 @@ class HostDriver(Driver):
         """The pool with its prompts, cut down to a bucket that holds its longest response."""
         rollout = pool.rollout
         length = bucket(int(rollout.mask.sum(-1).max()), self.policy.max_new_tokens)
-        rollout = rollout._replace(
-            prompts=self.data.prompts(np.asarray(rollout.prompts.ids)),
-            **{name: getattr(rollout, name)[..., :length] for name in ("tokens", "mask", "logp")},
-        )
-        return pool._replace(rollout=rollout)
+        by_token = {name: getattr(rollout, name) for name in ("tokens", "mask", "logp", "entropy")}
+        cut = jax.tree.map(lambda x: x[..., :length], by_token)
+        prompts = self.data.prompts(np.asarray(rollout.prompts.ids))
+        return pool._replace(rollout=rollout._replace(prompts=prompts, **cut))
 
     def _update(self, state: State, pool: Pool, watch: Stopwatch) -> tuple[State, dict[str, Any]]:
         """The critic has a program of its own, so that it can be timed."""

@@ -16,7 +16,7 @@ class Record:
     """A run's logs and checkpoints. Without a folder nothing is written."""
 
     def __init__(self, folder: Folder | None) -> None:
-        self._folder = folder
+        self._folder, self.path = folder, folder.path if folder else None
         self._lines: list[dict[str, Any]] = []
         self.held_out: list[dict[str, Any]] = []
         self.saved_step, self.tracker = 0, Tracker(())

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm._stats import all_lanes
+from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Rollout
@@ -15,7 +15,7 @@ from jaxrl_llm.training.state import State
 
 
 def logp_of(policy: Policy, rollout: Rollout, settings: Settings) -> Array:
-    return each_token(lambda part: policy.score(part).logp, rollout, settings)
+    return each_token(lambda sized, part: sized.score(part).logp, policy, rollout, settings)
 
 
 def add(
@@ -29,7 +29,7 @@ def add(
         return state, pool.knowing(ref_logp=logp_of(policy, rollout, settings))
     stored = state.reference[rollout.prompts.ids]
     sums = jax.lax.cond(
-        all_lanes(~jnp.isnan(stored)),
+        ~most_in_lanes(jnp.isnan(stored)),
         lambda: stored,
         lambda: jnp.where(jnp.isnan(stored), logp_of(policy, rollout, settings).sum(-1), stored),
     )

@@ -1,8 +1,8 @@
 """`train`: one run from start to finish."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,9 +92,21 @@ def _evaluate(driver: Driver, state: State, record: Record, samples: int) -> Non
         driver.progress.held_out(result)
 
 
-def _loop(driver: Driver, state: State, record: Record, schedule: _Schedule) -> State:
+def _profiling(record: Record, progress: Progress) -> Any:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    assert record.path
+    place = record.path / "profile"
+    progress.say(f"Tracing this step into {place}. Open its .json.gz at https://ui.perfetto.dev")
+    return jax.profiler.trace(place, profiler_options=options)
+
+
+def _loop(
+    driver: Driver, state: State, record: Record, schedule: _Schedule, profile: bool
+) -> State:
     """Train to the last step. However that ends, the last finished step is saved."""
     steps, every, eval_every, samples = schedule
+    traced = min(int(state.step) + 1, steps - 1) if profile else -1  # the first step compiles
     try:
         while True:
             done = int(state.step)
@@ -103,7 +115,9 @@ def _loop(driver: Driver, state: State, record: Record, schedule: _Schedule) -> 
             if done == steps:
                 return state
             stopping.check()
-            state, metrics, logs = driver.advance(state, min(every - done % every, steps - done))
+            count = 1 if done <= traced else min(every - done % every, steps - done)
+            with _profiling(record, driver.progress) if done == traced else nullcontext():
+                state, metrics, logs = driver.advance(state, count)
             lines = record.add_steps(done, driver.finish(metrics), logs)
             driver.progress.steps(lines, steps)
             if lines[-1]["step"] % every == 0 or lines[-1]["step"] == steps:
@@ -140,6 +154,7 @@ def train(
     eval_every: int | None = None,
     eval_samples: int = 0,
     track: Sequence[str] = (),
+    profile: bool = False,
     donate: bool = False,
     progress: bool = True,
     **settings: Any,
@@ -164,12 +179,13 @@ def train(
         eval_every: Steps between held-out evaluations, besides those at the start and the end.
         eval_samples: Responses to draw for each held-out prompt, besides the greedy one.
         track: "tensorboard" or "wandb", to send the metrics there too. It needs `out`.
+        profile: Write a trace of the second step to `out/profile`.
         donate: Free the weights of `policy`, which is then unusable, if no reference is needed.
         progress: Whether to report on standard error.
         **settings: Any setting of the method, such as `lr`, `prompts` or `group`.
     """
     check_schedule(task, steps, seed, checkpoint_every, eval_every, eval_samples, track)
-    require(out or not track, "Tracking needs a run folder. Give out.")
+    require(out or not (track or profile), "track and profile need a run folder. Give out.")
     method = configure(methods.named(method) if isinstance(method, str) else method, **settings)
     shown = Progress(progress)
     make_driver = drivers_for(policy, task, shown)
@@ -186,7 +202,7 @@ def train(
     if out:
         config["method_code"] = checks.fingerprint(method, len(task.reward_names))
 
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         files = stack.enter_context(folder.claim(out, config)) if out else None
         record = Record(files)
         require(
@@ -202,6 +218,6 @@ def train(
         for note in checks.idle_parts(method, steps, driver.size):
             shown.say(note)
         with stopping.deferred():
-            state = _loop(driver, state, record, schedule)
+            state = _loop(driver, state, record, schedule, profile)
     trained, memory = policy.replace(params=state.params), jax.device_get(state.memory)
-    return Run(trained, record.columns(), record.held_out, memory, files.path if files else None)
+    return Run(trained, record.columns(), record.held_out, memory, record.path)

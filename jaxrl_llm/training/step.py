@@ -13,9 +13,9 @@ from jaxrl_llm.losses import k3
 from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.training import critic, gradient_stats, pairs, reference
-from jaxrl_llm.training.batches import Batch
+from jaxrl_llm.training.batches import Batch, Outputs
 from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.descent import Metrics, Objective
 from jaxrl_llm.training.settings import Settings
@@ -84,20 +84,26 @@ def diagnose(method: Method, policy: Policy, state: State, pool: Pool, batch: Ba
 
 
 def objective(method: Method, policy: Policy, settings: Settings) -> Objective:
-    def forward(params: Any, part: Batch) -> tuple[dict[str, Array], dict[str, Tally]]:
-        logp, entropy = policy.replace(params=params).score(part.rollout)
-        watched = {"entropy": entropy}
-        if not method.offline:
-            watched["kl_sampler"] = k3(part.extras["old_logp"], logp)
-            if "ref_logp" in part.extras:
-                watched["kl_reference"] = k3(logp, part.extras["ref_logp"])
-        tallies = {name: Tally.of(x, part.rollout.mask) for name, x in watched.items()}
-        if method.offline or method.loss._pairwise:
-            name, fit = pairs.fit(method, logp, part)
-            tallies[name] = Tally.of(fit, ~jnp.isnan(fit))
-        return {"logp": logp, "entropy": entropy}, tallies
+    def forward(policy: Policy, params: Any, rollout: Rollout) -> Outputs:
+        return policy.replace(params=params).score(rollout)._asdict()
 
-    return Objective(method.loss, forward, policy.max_new_tokens, settings)
+    def recorded(rollout: Rollout) -> Outputs | None:
+        known = rollout.entropy is not None and not method.offline
+        return Scores(rollout.logp, rollout.entropy)._asdict() if known else None
+
+    def watch(outputs: Outputs, batch: Batch, run: Array) -> dict[str, Tally]:
+        logp, mask, fixed = outputs["logp"], batch.rollout.mask, batch.extras
+        tallies = {"entropy": Tally.of(outputs["entropy"], mask)}
+        if not method.offline:
+            tallies["kl_sampler"] = Tally.of(k3(fixed["old_logp"], logp), run)
+            if "ref_logp" in fixed:
+                tallies["kl_reference"] = Tally.of(k3(logp, fixed["ref_logp"]), mask)
+        if method.offline or method.loss._pairwise:
+            name, fit = pairs.fit(method, logp, batch)
+            tallies[name] = Tally.of(fit, ~jnp.isnan(fit))
+        return tallies
+
+    return Objective(method.loss, policy, settings, forward, Scores._fields, recorded, watch)
 
 
 def update(

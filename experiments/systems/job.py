@@ -1,0 +1,61 @@
+"""What the benchmark asks of each system, and how that reports. Only the standard library."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+LR, MAX_GRAD_NORM = 1e-6, 1.0
+
+
+@dataclasses.dataclass
+class Job:
+    """GRPO with AdamW and no KL term, on the same prompts at every step."""
+
+    model: str  # a folder
+    prompts: list[str]  # as the model sees them
+    prompt_tokens: int  # in the longest
+    group: int
+    new_tokens: int
+    stops: bool  # whether a response may end early
+    steps: int
+    dtype: str
+    micro_batch: int | None
+    tied: int  # how many of the prompts get equal rewards
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.lines: list[dict[str, float]] = []
+
+    def rewards(self, prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
+        """A checksum, which almost never ties and so lets no system skip work unasked."""
+        with self.timed("reward"):
+            return [
+                (self.prompts.index(prompt) >= self.tied) * zlib.crc32(text.encode()) / 2**32
+                for prompt, text in zip(prompts, completions, strict=True)
+            ]
+
+    def begin_step(self) -> None:
+        self.lines.append({"began": time.time(), "sampling": 0.0, "reward": 0.0})
+
+    def end_step(self) -> None:
+        self.lines[-1]["step"] = time.time() - self.lines[-1]["began"]
+
+    @contextlib.contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.lines[-1][part] += time.perf_counter() - start
+
+
+def serve(train: Callable[[Job], int | None]) -> None:
+    """Run the job in the folder that the command names. `train` returns any device's peak bytes."""
+    folder = Path(sys.argv[1])
+    job = Job(**json.loads((folder / "job.json").read_bytes()))
+    device_bytes = train(job)
+    (folder / "result.json").write_text(json.dumps({"steps": job.lines, "device": device_bytes}))

@@ -1,0 +1,62 @@
+"""The benchmark's job with TRL's GRPOTrainer, which samples with transformers' `generate`."""
+
+import tempfile
+from typing import Any
+
+import torch
+from datasets import Dataset
+from job import LR, MAX_GRAD_NORM, Job, serve
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+
+def train(job: Job) -> int | None:
+    on_gpu, micro_batch = torch.cuda.is_available(), job.micro_batch or job.group
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            job.begin_step()
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            wait()
+            job.end_step()
+
+        def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+            job.lines[-1].setdefault("length", logs.get("completions/mean_length"))
+
+    class Timed(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            with job.timed("sampling"):
+                return super()._generate(*args, **kwargs)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "max_steps": job.steps,
+            "num_generations": job.group,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": len(job.prompts) * job.group // micro_batch,
+            "max_completion_length": job.new_tokens,
+            "generation_kwargs": None if job.stops else {"min_new_tokens": job.new_tokens},
+            "beta": 0.0,
+            "loss_type": "grpo",
+            "learning_rate": LR,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": MAX_GRAD_NORM,
+            "optim": "adamw_torch_fused",
+            "bf16": job.dtype == "bfloat16",
+            "model_init_kwargs": {"dtype": "float32", "attn_implementation": "sdpa"},
+            "gradient_checkpointing": False,
+            "use_cpu": not on_gpu,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        config = GRPOConfig(scratch, **settings | job.options)
+        data = Dataset.from_dict({"prompt": job.prompts})
+        Timed(job.model, job.rewards, config, data, callbacks=[Clock()]).train()
+    return torch.cuda.max_memory_allocated() if on_gpu else None
+
+
+if __name__ == "__main__":
+    serve(train)

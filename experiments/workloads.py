@@ -1,0 +1,103 @@
+"""The benchmark's workloads: their models, their prompts, and the arithmetic that they need."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_llm.models import Config, export, hub, tensors
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = ["river", "stone", "cloud", "green", "seven", "table", "light", "horse"]
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+SHAPES = {
+    "qwen2.5-1.5b-shape": (151_936, 1536, 8960, 28, 12, 2),
+    "tiny-shape": (256, 32, 48, 2, 4, 2),
+}
+"""Models that are given random weights."""
+
+
+class Workload(NamedTuple):
+    model: str
+    prompts: int
+    group: int
+    prompt_tokens: int | None  # None for GSM8K's first questions, answered at their natural length
+    new_tokens: int
+    dtype: str = "float32"
+
+
+WORKLOADS = {
+    "w1": Workload(SMOL, 4, 8, 96, 64),
+    "w2": Workload(SMOL, 8, 8, None, 256),
+    "gpu": Workload("qwen2.5-1.5b-shape", 16, 8, 256, 512, "bfloat16"),
+    "tiny": Workload("tiny-shape", 2, 4, 16, 8, "bfloat16"),
+}
+
+
+def _write_random_model(sizes: tuple[int, ...], folder: Path) -> None:
+    """A Qwen2 whose tokenizer has a token for each byte and made-up ones for the rest."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
+
+    settings = dict(zip((*_SIZES, *_HEADS), sizes, strict=True))
+    symbols = ["<|endoftext|>", "Ġ", *sorted({*ByteLevel.alphabet()} - {"Ġ"})][: sizes[0]]
+    symbols += [f"w{i}" for i in range(len(symbols), sizes[0])]
+    Qwen2Tokenizer({x: i for i, x in enumerate(symbols)}, []).save_pretrained(folder)
+    fixed = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "eos_token_id": 0}
+    fixed |= {"max_position_embeddings": 4096, "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(settings | fixed))
+    config, rng = Config.from_hugging_face(settings | fixed), np.random.default_rng(0)
+    params = jax.tree.map_with_path(
+        lambda at, x: ("norm" in str(at)) + 0.02 * rng.standard_normal(x.shape, np.float32),
+        tensors.shapes(config),
+    )
+    export.write_model(folder, folder, config, params, None, 0, "bfloat16")
+
+
+def model_folder(model: str, scratch: Path) -> Path:
+    if model not in SHAPES:
+        return hub.fetch(model, hub.SETTINGS + hub.WEIGHTS)
+    _write_random_model(SHAPES[model], scratch)
+    return scratch
+
+
+def prompts(work: Workload, folder: Path, gsm8k: str) -> tuple[list[str], list[int]]:
+    """The prompts as the model sees them, and their lengths."""
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    if work.prompt_tokens:
+        rng, size = random.Random(0), work.prompt_tokens
+        long = (" ".join(rng.choices(WORDS, k=size)) for _ in range(work.prompts))
+        texts = [tokenizer.decode(tokenizer.encode(text)[:size]) for text in long]
+    else:
+        from jaxrl_llm import data
+
+        table = data.load(gsm8k, config=None if Path(gsm8k).exists() else "main")
+        chats = [[{"role": "user", "content": x["prompt"]}] for x in table.rows[: work.prompts]]
+        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    return texts, [len(tokenizer.encode(text)) for text in texts]
+
+
+class Arithmetic(NamedTuple):
+    """What a step needs if each prompt is computed once and nothing is padded or recomputed."""
+
+    forward_flops: float  # sampling takes this, and the update three times as much
+    decoding_bytes: float  # the weights for each position, and the keys and values in use
+
+    @classmethod
+    def of(cls, work: Workload, folder: Path, prompts: list[int], length: float) -> "Arithmetic":
+        c = Config.from_hugging_face(hub.read_json(folder / "config.json"))
+        s, new = np.array(prompts, float), work.group * length
+        body = c.active_weights - c.vocab_size * c.width
+        pairs = (s**2 / 2 + new * (s + length / 2)).sum()  # of a query and a key
+        products = body * s.sum() + c.active_weights * new * len(s)
+        cached = (length * (s + new / 2)).sum() * 2 * c.layers * c.kv_heads * c.head_dim
+        return cls(
+            2 * products + 4 * pairs * c.layers * c.heads * c.head_dim,
+            (4 if work.dtype == "float32" else 2) * (c.active_weights * work.new_tokens + cached),
+        )
