@@ -4,13 +4,19 @@ BIN = $(VENV)/bin
 # The tests install the TPU compiler, which would otherwise ask a cloud metadata server for a TPU.
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test oldest lint
 
 quickstart: $(VENV)/.core
 	$(BIN)/jaxrl-llm train
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+oldest: VENV = .venv-oldest
+oldest:
+	$(MAKE) $(VENV)/.test VENV=$(VENV)
+	$(BIN)/pip install -q $$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+	$(MAKE) test VENV=$(VENV)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

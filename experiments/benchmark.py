@@ -2,7 +2,7 @@
 
     python experiments/benchmark.py w1
     python experiments/benchmark.py w2 --systems jaxrl_llm trl
-    python experiments/benchmark.py gpu --systems jaxrl_llm trl --peak-tflops 989 --peak-gbps 3350
+    python experiments/benchmark.py gpu --peak-tflops 989 --peak-gbps 3350
 
 Each system runs in its own process under a memory cap, and each peer in its own environment, which
 is installed on first use. The first step compiles or warms up, and is left out of the step times.
@@ -32,13 +32,13 @@ PEERS = {
     "trl": ["trl==1.20.0", "torch==2.13.0"],
     "tunix": ["google-tunix==0.1.7", "jax==0.10.2"],
 }
-MICRO_BATCH = {"trl": 8, "tunix": 8}
 
 
 @dataclasses.dataclass
 class Flags:
     workload: tyro.conf.Positional[Literal["w1", "w2", "gpu", "tiny"]] = "w1"
     systems: tuple[Literal["jaxrl_llm", "trl", "tunix"], ...] = ("jaxrl_llm", "trl", "tunix")
+    """Tunix is left out on the Qwen shapes."""
     steps: int = 4
     """Steps to take, the first included."""
     prompts: int | None = None
@@ -47,7 +47,7 @@ class Flags:
     tied: int = 0
     """Give the groups of this many prompts equal rewards."""
     micro_batch: int | None = None
-    """Responses in a pass: by default the best that we found for each system."""
+    """Responses in a pass: by default one group for the peers."""
     options: str = "{}"
     """JSON of further settings, for TRL's GRPOConfig or Tunix's RolloutConfig."""
     gsm8k: str = "openai/gsm8k"
@@ -133,7 +133,11 @@ def main(flags: Flags) -> int:
     jax.config.update("jax_platforms", "cpu")  # only the systems may take hold of an accelerator
     sizes = {name: x for name in ("prompts", "new_tokens") if (x := getattr(flags, name))}
     work: Workload = WORKLOADS[flags.workload]._replace(**sizes)
-    pythons = {system: python_for(system, flags.environments) for system in flags.systems}
+    systems = [x for x in flags.systems if x != "tunix" or work.model == workloads.SMOL]
+    size = flags.micro_batch or work.group
+    if work.prompts * work.group % size or ("tunix" in systems and size % work.group):
+        sys.exit("--micro-batch must divide a step's responses, and for Tunix hold whole groups.")
+    pythons = {system: python_for(system, flags.environments) for system in systems}
     peaks, found = cpu_peaks(), dict[str, dict[str, float]]()
     with tempfile.TemporaryDirectory() as scratch:
         folder = workloads.model_folder(work.model, Path(scratch))
@@ -141,17 +145,16 @@ def main(flags: Flags) -> int:
         job = {"model": str(folder), "prompts": texts, "prompt_tokens": max(lengths)}
         job |= {"group": work.group, "new_tokens": work.new_tokens, "dtype": work.dtype}
         job |= {"stops": not work.prompt_tokens, "steps": flags.steps, "tied": flags.tied}
-        job["options"] = json.loads(flags.options)
+        job |= {"options": json.loads(flags.options), "micro_batch": flags.micro_batch}
         print(work)
         for system, python in pythons.items():
-            job["micro_batch"] = flags.micro_batch or MICRO_BATCH.get(system)
             try:
                 found[system] = x = measure(system, python, job, flags.memory_cap_gb)
             except ChildProcessError as error:
                 print(f"{system} {error}.")
                 continue
             show(system, x, found.get("jaxrl_llm"))
-            if system == "jaxrl_llm":
+            if system == "jaxrl_llm" and not flags.tied:
                 need = Arithmetic.of(work, folder, lengths, x["length"])
                 show_floor(need, x, flags.peak_tflops or peaks[0], flags.peak_gbps or peaks[1])
     return int(len(found) < len(pythons))

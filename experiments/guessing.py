@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm import Prompts, Rollout, Scores, tasks
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.sampling.choice import categorical_scores
+from jaxrl_llm.sampling.softmax import categorical_scores
 from jaxrl_llm.tasks import DeviceTask
 
 GUESSES, CHOICES = 3, 4

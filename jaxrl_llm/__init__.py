@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         rewards,
         tasks,
     )
+    from jaxrl_llm.analysis import report
     from jaxrl_llm.analysis.comparison import Comparison, compare
     from jaxrl_llm.analysis.evaluation import evaluate, evaluate_completions
     from jaxrl_llm.analysis.results import Evaluation
@@ -62,6 +63,7 @@ __all__ = [
     "models",
     "plan",
     "policies",
+    "report",
     "rewards",
     "sweep",
     "tasks",
@@ -96,7 +98,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in __all__:
-        return import_module(f"{__name__}.{name}")
+        return import_module(f"{__name__}.{'analysis.report' if name == 'report' else name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -46,7 +46,7 @@ class Checkpoints:
     def __init__(self, folder: Path, read_only: bool = False) -> None:
         self._folder = folder.resolve()
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=None if read_only else _KEPT,
+            preservation_policy=None if read_only else ocp.checkpoint_managers.LatestN(_KEPT),
             cleanup_tmp_directories=not read_only,
             create=not read_only,
             read_only=read_only,
@@ -79,8 +79,10 @@ class Checkpoints:
                 self._manager.save(step, args=ocp.args.PyTreeSave(tree), custom_metadata=about)
 
     def check(self) -> None:
+        """Raise if a write has failed. orbax's `check_for_errors` misses most failures."""
         with self._writing():
-            self._manager.check_for_errors()
+            if not self._manager.is_saving_in_progress():
+                self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Wait for the last write."""

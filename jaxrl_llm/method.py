@@ -130,6 +130,16 @@ class Method:
         return self.gradient_stats or self.mixing is not None
 
     @property
+    def _asked(self) -> int:
+        """Prompts given to the sampler. Each may come a second time, with an empty trace."""
+        return self.prompts * (1 + self._needs("thinking"))
+
+    @property
+    def _drawn(self) -> int:
+        """Responses sampled for each. A greedy one may follow the group."""
+        return self.group + self._needs("greedy_rewards")
+
+    @property
     def _needs_start(self) -> bool:
         """Whether the starting weights are read after the first step."""
         return self.offline or self._needs("ref_logp")

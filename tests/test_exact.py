@@ -75,3 +75,10 @@ def test_baselines_bias_a_transformers_gradient_as_theory_says():
 def test_what_cannot_be_listed_is_refused(task, options, message):
     with pytest.raises(InputError, match=message):
         exact_gradient(methods.grpo, task.policy(), task, **options)
+
+
+def test_a_language_model_has_an_exact_gradient():
+    policy = tiny.language_model(scale=5.0, max_new_tokens=1)
+    exact = exact_gradient(methods.rloo, policy, tiny.FirstToken(), group=2)
+    np.testing.assert_allclose(exact.mean, exact.true, atol=1e-6)
+    assert np.abs(exact.true).max() > 1e-3

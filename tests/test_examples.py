@@ -13,6 +13,7 @@ from tiny import ONE
 from jaxrl_llm import policies, tasks, train
 
 ROOT = Path(__file__).parents[1]
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FINDINGS = re.findall(r"python experiments/(\w+)\.py", (ROOT / "docs/findings.md").read_text())
 PAGES = [
     path
@@ -65,8 +66,10 @@ def test_the_sanity_test_trains_on_what_is_sometimes_solved(
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.name)
-def test_a_notebook_runs_and_shows_plots(path):
-    notebook = nbclient.execute(nbformat.read(path, 4), timeout=600)
+def test_a_notebook_runs_and_shows_plots(path, model_folder):
+    """A tiny model stands in for the real one."""
+    text = path.read_text().replace(REAL, str(model_folder))
+    notebook = nbclient.execute(nbformat.reads(text, 4), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
 
@@ -77,4 +80,4 @@ def test_the_code_in_a_page_runs(path, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("problems.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "2"}\n')
     code = "\n".join(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL))
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder)), {})
+    exec(code.replace(REAL, str(model_folder)), {})

@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         answer = self.server.rule(json.loads(request["messages"][0]["content"].split("\n\n")[1]))
         status = answer if isinstance(answer, int) else 200
         body = {"choices": [{"message": {"content": answer}}]} if status == 200 else {"error": KEY}
+        if request.get("temperature") == 0 and request["model"] == "reasoner":
+            status, body = 400, {"error": {"message": "Unsupported", "param": "temperature"}}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
@@ -62,6 +64,13 @@ def longer(material):
 def score(reward, completions, log=None, **columns):
     batch = {"prompts": ["?"] * len(completions), "completions": completions} | columns
     return grade([reward], batch, (1, len(completions)), log).ravel()
+
+
+def test_a_model_that_refuses_temperature_0_is_asked_without(server):
+    server.rule = longer
+    reasoner = rewards.Judge("reasoner", server.url, concurrency=1)
+    assert reasoner.prefer(["?"], ["long"], ["no"]) == [1]
+    assert len(server.seen) == 3
 
 
 def test_a_rubric_is_points_earned_over_positive_points(server):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import tiny
 from tiny import SGD, assert_close, take_step
 
 from jaxrl_llm import InputError, Rollout, methods, policies, tasks, train
-from jaxrl_llm.models import layout
+from jaxrl_llm.models import fused, layout
 
 SPARSE = dataclasses.replace(tiny.CONFIG, layers=1, experts=4, active_experts=2, tied=False)
 DENSE = dataclasses.replace(tiny.CONFIG, layers=1, qkv_bias=True)
@@ -135,3 +136,18 @@ def test_fused_attention_gives_the_plain_scores_and_gradients(kernel, monkeypatc
     wanted = results(policy)
     with jax.set_mesh(layout.make_mesh({"data": 2, "tensor": 2})):
         assert_close(results(jax.device_get(policy).replace(attention=kernel)), wanted, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "dtype", "head_dim", "kernel"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", "bfloat16", 128, "cudnn"),
+        ("NVIDIA H100 80GB HBM3", "9.0", "float32", 128, "plain"),
+        ("NVIDIA A100", "8.0", "bfloat16", 256, "plain"),
+        ("NVIDIA T4", "7.5", "bfloat16", 64, "plain"),
+        ("AMD Instinct MI300X", "gfx942", "bfloat16", 64, "plain"),
+    ],
+)
+def test_cudnn_is_the_default_only_where_it_runs(kind, capability, dtype, head_dim, kernel):
+    device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+    assert fused.available(device, dtype, head_dim) == kernel

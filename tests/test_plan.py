@@ -3,18 +3,14 @@
 import importlib.util
 import json
 import re
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
 
-from jaxrl_llm.cli import main
+from jaxrl_llm.cli import main, presets
 
-ROOT = Path(__file__).parents[1]
-PRESETS = runpy.run_path(str(ROOT / "experiments/presets.py"))
 CONFIG = {
     "model_type": "qwen3_moe",
     "vocab_size": 151_936,
@@ -118,11 +114,11 @@ def shrunk(preset):
             re.sub("model:.*", "model:HERE/rm", x) for x in preset.get("reward", [])
         ]
         preset |= {"judge": "HERE/lm"} if "judge" in preset else {}
-    return tuple(PRESETS["words"](preset))
+    return tuple(presets.words(preset))
 
 
 # Presets that differ only in their model and data shrink to the same command.
-SHRUNK = {shrunk(preset): name for name, preset in PRESETS["PRESETS"].items()}
+SHRUNK = {shrunk(preset): name for name, preset in presets.PRESETS.items()}
 
 
 @pytest.mark.parametrize("words", SHRUNK, ids=SHRUNK.get)
@@ -131,3 +127,16 @@ def test_a_preset_runs_shrunk(words, stand_ins, tmp_path):
     assert main(["train", *words, "--out", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "config.json").read_text())["settings"]["method"] == words[0]
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["generated_tokens"] > 0
+
+
+def test_flags_amend_a_preset(monkeypatch, capsys):
+    seen = []
+    monkeypatch.setattr("jaxrl_llm.cli.commands.train", seen.append)
+    own = "--steps 3 --reward math --set critic-warmup=2 --preset bpco-rubrics"
+    assert main(["train", "--preset", "dcpo-7b"]) == main(["train", "ppo", *own.split()]) == 0
+    plain, amended = seen
+    assert (plain.method, plain.prompts, plain.reward) == ("dcpo", 512, ["signed-math"])
+    assert (amended.method, amended.steps, amended.prompts) == ("ppo", 3, 1024)
+    assert (amended.reward, amended.set) == (["math"], ["critic_lr=5e-6", "critic-warmup=2"])
+    assert main(["train", "--preset", "dcpo"]) == 2
+    assert "Unknown preset 'dcpo'. Use one of: bnpo-1.5b" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from tiny import assert_close
 from jaxrl_llm import InputError
 from jaxrl_llm.models import Decoder
 from jaxrl_llm.policies import language
-from jaxrl_llm.sampling import choice, score
+from jaxrl_llm.sampling import choice, score, softmax
 from jaxrl_llm.sampling.generate import generate
 
 PROMPTS = tiny.prompts([3, 4, 5, 6, 7], [8, 9])
@@ -40,7 +40,7 @@ def scripted(policy, script, stop_ids, prompts=PROMPTS, seen=None):
         if seen is not None:
             jax.debug.callback(seen.append, position)
         tokens = jnp.broadcast_to(jnp.array(script)[position], logits.shape[:2])
-        return tokens, choice.categorical_scores(logits, tokens)
+        return tokens, softmax.categorical_scores(logits, tokens)
 
     decoder, variables = Decoder(policy.config), {"params": policy.params}
     options = {"group": 2, "length": len(script), "stop_ids": stop_ids}

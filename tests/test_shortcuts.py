@@ -14,22 +14,13 @@ from tiny import SGD, assert_close, take_step
 from jaxrl_llm import InputError, Method, Rollout, advantages, losses, methods
 from jaxrl_llm.models import attention, layout
 from jaxrl_llm.models.packing import Packing
-from jaxrl_llm.policies import LanguageModel, language
-from jaxrl_llm.sampling import choice, generate
+from jaxrl_llm.policies import language
+from jaxrl_llm.sampling import choice, generate, softmax
 from jaxrl_llm.training import batches, step
 from jaxrl_llm.training.settings import Settings
 
 PROMPTS = tiny.prompts([3, 4, 5], [6], [7, 8], range(1, 9))
 LENGTHS = np.array([[1, 2], [40, 60], [60, 3], [60, 60]])
-RUN = []
-
-
-class Watched(LanguageModel, kw_only=True):
-    """Notes the capacity of each pass that really runs."""
-
-    def score(self, rollout):
-        jax.debug.callback(lambda: RUN.append(self._capacity))
-        return super().score(rollout)
 
 
 @pytest.fixture(scope="module")
@@ -91,13 +82,19 @@ def test_a_pass_is_as_small_as_it_can_be_and_a_tied_group_runs_only_if_a_term_ne
 ):
     monkeypatch.setattr(language, "_PACKED_WORK", 0)
     monkeypatch.setattr(language, "_FILLS", (1, 0.5))
-    RUN.clear()
+    run, score = [], language.score
+
+    def watched(decoder, variables, rollout, capacity, temper):
+        jax.debug.callback(lambda: run.append(capacity))
+        return score(decoder, variables, rollout, capacity, temper)
+
+    monkeypatch.setattr(language, "score", watched)
     mask = rollout.mask.copy()
     mask[2, 1, :30] = True
     method = Method(advantages.grpo, losses.clipped() - bonus * losses.entropy())
-    take_step(method, Watched(**vars(policy)), rollout._replace(mask=mask), 2)
+    take_step(method, policy, rollout._replace(mask=mask), 2)
     jax.effects_barrier()
-    assert passes == RUN
+    assert run == passes
 
 
 def test_a_term_of_ones_own_is_skipped_only_on_its_promise(policy, rollout):
@@ -170,10 +167,29 @@ def test_the_fused_scores_have_the_plain_values_and_gradients():
         return logp[0, np.arange(5), tokens], -(jnp.exp(logp) * logp).sum(-1)
 
     def fused(logits):
-        return tuple(choice.categorical_scores(logits, tokens))
+        return tuple(softmax.categorical_scores(logits, tokens))
 
     assert_close(fused(logits), plain(logits))
     assert_close(jax.jacrev(fused)(logits), jax.jacrev(plain)(logits))
+
+
+def test_the_samplers_scores_span_its_blocks():
+    rng = np.random.default_rng(0)
+    logits = softmax.tempered(3 * rng.normal(size=(2, 3, 500)).astype("f"), 0.7, 300)
+    tokens, scores = choice.choose(jax.random.key(0), logits)
+    assert_close(scores, softmax.categorical_scores(logits[..., :300], tokens))
+
+
+def test_packing_suits_experts_adapters_and_bfloat16(rollout):
+    config = dataclasses.replace(tiny.CONFIG, layers=1, experts=4, active_experts=2)
+    policy = tiny.language_model(config, 5, dtype="bfloat16").with_lora(2)
+
+    def scores_and_gradient(policy):
+        scores, backward = jax.vjp(lambda x: policy.replace(params=x).score(rollout), policy.params)
+        return scores, backward(scores)
+
+    packed, plain = map(jax.jit(scores_and_gradient), (policy.replace(_capacity=300), policy))
+    assert_close(packed, plain, 0.02)
 
 
 def test_attention_in_causal_blocks_is_attention_on_each_whole_sequence(monkeypatch):

@@ -9,15 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tiny
+from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import (
+    BasePyTreeCheckpointHandler,
+)
 from tiny import ONE, FirstToken, assert_close, untimed
 
 from jaxrl_llm import InputError, policies, sweep, tasks, train
+from jaxrl_llm._checkpoints import Checkpoints
 from jaxrl_llm.cli import main
 from jaxrl_llm.errors import Terminated
 
@@ -109,10 +115,6 @@ def test_a_sweep_resumes_in_its_own_chunks_and_can_be_extended(tmp_path):
 def test_p43_a_failed_write_fails_the_run_and_leaves_the_last_checkpoint(
     tmp_path, monkeypatch, part
 ):
-    from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import (
-        BasePyTreeCheckpointHandler,
-    )
-
     def full(*args, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -216,3 +218,15 @@ def test_two_processes_match_one_and_restart_after_one_is_killed(
         Path(f"graded-{x}.txt").read_text().splitlines()[1].split() for x in (0, 1, None)
     )
     assert (len(first), sorted(first + second)) == (2, alone)
+
+
+def test_p43_a_failed_write_is_noticed_before_the_next_save(tmp_path, monkeypatch):
+    def full(*args, **options):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(BasePyTreeCheckpointHandler, "finalize", full)
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, {"x": jax.numpy.ones(2)})
+    threading.Thread.join(checkpoints._manager._finalize_thread.get())
+    with pytest.raises(InputError, match="No space left"):
+        checkpoints.check()

@@ -47,6 +47,7 @@ def train(job: Job) -> int | None:
             "bf16": job.dtype == "bfloat16",
             "model_init_kwargs": {"dtype": "float32", "attn_implementation": "sdpa"},
             "gradient_checkpointing": False,
+            "torch_compile": not job.stops,  # lengths that vary would compile again
             "use_cpu": not on_gpu,
             "logging_steps": 1,
             "save_strategy": "no",

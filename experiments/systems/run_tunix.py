@@ -49,6 +49,8 @@ def train(job: Job) -> int | None:
 
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
     tokenizer, count = AutoTokenizer.from_pretrained(job.model), len(job.prompts)
+    # Tunix would put a BOS before each prompt, and hide a chat marker that is also the pad token.
+    tokenizer.bos_token, tokenizer.pad_token = None, "<|endoftext|>"
     adamw = optax.chain(optax.clip_by_global_norm(MAX_GRAD_NORM), optax.adamw(LR, weight_decay=0))
     config = rl.ClusterConfig(
         role_to_mesh=dict.fromkeys([rl.Role.ACTOR, rl.Role.REFERENCE, rl.Role.ROLLOUT], mesh),
@@ -57,7 +59,7 @@ def train(job: Job) -> int | None:
             eval_every_n_steps=10**9,
             max_steps=job.steps,
             mini_batch_size=count,
-            train_micro_batch_size=max(1, (job.micro_batch or 0) // job.group),
+            train_micro_batch_size=(job.micro_batch or job.group) // job.group,
             rollout_micro_batch_size=count,
         ),
         rollout_config=RolloutConfig(

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm._formats import locked, read_lines, replace_file
+from jaxrl_llm._formats import FORMAT_VERSION, locked, read_lines, replace_file, require_known
 from jaxrl_llm.analysis.scores import Row, Score
 from jaxrl_llm.errors import InputError, require
-
-_FORMAT_VERSION = 1
 
 
 def lines(rows: Sequence[Row]) -> str:
@@ -63,7 +61,7 @@ class Evaluation:
     def _save(self, folder: Path) -> None:
         scores = self.scores.items()
         summary = {
-            "format_version": _FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "metric": next(iter(self.scores), None),
             "accuracy": self.accuracy,
             "interval": self.interval,
@@ -82,21 +80,17 @@ class Evaluation:
         path = path if path.is_file() else path / "eval.json"
         try:
             saved = json.loads(path.read_bytes())
-            if (version := saved["format_version"]) <= _FORMAT_VERSION:
-                scores = {
-                    name: Score(x["mean"], x["interval"] and (*x["interval"],), values)
-                    for name, x in saved["scores"].items()
-                    if (values := saved["by_problem"][name])
-                }
-                return cls(
-                    scores, *(saved[x] for x in ("accuracy", "problems", "notes", "settings"))
-                )
+            require_known(saved["format_version"], path)
+            scores = {
+                name: Score(x["mean"], x["interval"] and (*x["interval"],), values)
+                for name, x in saved["scores"].items()
+                if (values := saved["by_problem"][name])
+            }
+            return cls(scores, *(saved[x] for x in ("accuracy", "problems", "notes", "settings")))
+        except InputError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is not a result of eval. Give the --out of one.") from None
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{_FORMAT_VERSION}. Upgrade jaxrl_llm."
-        )
 
 
 def require_free(out: str | Path) -> None:

@@ -15,8 +15,8 @@ from jaxrl_llm.training import hosts
 from jaxrl_llm.training.checks import rehearse
 from jaxrl_llm.training.drivers import check_task
 from jaxrl_llm.training.grid import Grid
+from jaxrl_llm.training.loop import check_schedule
 from jaxrl_llm.training.progress import Progress
-from jaxrl_llm.training.run import check_schedule
 from jaxrl_llm.training.settings import Settings, require_counts
 
 
@@ -25,8 +25,8 @@ def _new_folder(name: str) -> Path:
 
 
 def _method(flags: Train) -> Method:
-    with values.blaming([flags.method]):
-        return configure(values.method(flags.method), **inputs.method_settings(flags))
+    with values.blaming([name := flags.method or "grpo"]):
+        return configure(values.method(name), **inputs.method_settings(flags))
 
 
 def train(flags: Train) -> None:
@@ -39,7 +39,7 @@ def train(flags: Train) -> None:
     options["steps"] = inputs.steps(flags, task)
     check_schedule(task, **options)
     Settings.checked(method, flags.micro_batch, mesh, flags.sample_batch)
-    with values.blaming([flags.method]):
+    with values.blaming([flags.method or method.name]):
         check_task(method, task)
         rehearse(method, len(task.reward_names))
     out = hosts.gather(flags.out or _new_folder(method.name))[0]

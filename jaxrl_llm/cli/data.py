@@ -61,15 +61,14 @@ class Data(Source):
     """With --model, a system message for every prompt that has none."""
 
     def _fitting(self, table: "Table") -> "Table":
-        from jaxrl_llm.models import Config, hub
         from jaxrl_llm.models.tokenizer import Tokenizer
         from jaxrl_llm.policies.language import prompt_limit
-        from jaxrl_llm.policies.loading import settings_folder
+        from jaxrl_llm.policies.loading import read_config, settings_folder
         from jaxrl_llm.tasks.encoded import render
         from jaxrl_llm.tasks.text import TextTask
 
         folder = settings_folder(str(self.model))
-        config = Config.from_hugging_face(hub.read_json(folder / "config.json"))
+        config = read_config(folder)
         limit = prompt_limit(config, self.max_prompt_tokens, self.max_new_tokens)
         tokenizer = Tokenizer(folder)
         task = TextTask(table.rows, [lambda: []], chat=table.chat, system=self.system)

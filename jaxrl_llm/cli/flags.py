@@ -7,7 +7,10 @@ from typing import Annotated, Literal
 import tyro
 
 from jaxrl_llm.cli.data import Source
+from jaxrl_llm.cli.presets import PRESETS
 from jaxrl_llm.cli.rewards import Grading
+
+_PRESET_HELP = f"A paper's run, which other flags amend: {', '.join(PRESETS)}."
 
 
 @dataclass(kw_only=True)
@@ -62,6 +65,8 @@ class Common(Grading, Source):
     """The type to compute in: by default float32 on a CPU and bfloat16 elsewhere."""
     attention: Literal["plain", "cudnn", "splash"] | None = None
     """The attention kernel: by default a fused one on an accelerator in bfloat16."""
+    shapes: Literal["fitted", "fixed"] | None = None
+    """fitted skips padding and finished responses; fixed, the default on a TPU, compiles sooner."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
@@ -78,10 +83,11 @@ class Train(Common):
     --steps 100 --out runs/first
     """
 
-    method: tyro.conf.Positional[str] = "grpo"
-    """bnpo, dcpo, mo-grpo, bpco, bvpo, or a baseline: grpo, dr-grpo, dapo, gdpo, gspo, cispo, dppo,
-    rloo, remax, reinforce, reinforce-pp, reinforce-pp-baseline, ppo, decoupled-ppo, vapo, dpo,
-    simpo, sft. Or FILE.py:NAME for your own."""
+    method: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="METHOD")] = None
+    """bnpo, dcpo, mo-grpo, bpco, bvpo, or a baseline: grpo (the default), dr-grpo, dapo, gdpo,
+    gspo, cispo, dppo, rloo, remax, reinforce, reinforce-pp, reinforce-pp-baseline, ppo,
+    decoupled-ppo, vapo, dpo, simpo, sft. Or FILE.py:NAME for your own."""
+    preset: Annotated[str | None, tyro.conf.arg(metavar="NAME", help=_PRESET_HELP)] = None
     mesh: str | None = None
     """Sizes of the axes data, fsdp, expert and tensor, as in fsdp=8,tensor=2: by default data."""
     sample_batch: int | None = None
@@ -120,8 +126,7 @@ class Train(Common):
 class Plan(Train):
     """Compile a training command for a TPU slice, without one, and find a set-up that fits it.
 
-    Example: jaxrl-llm plan bnpo --model Qwen/Qwen2.5-Math-1.5B --prompts 32 --group 16
-    --max-new-tokens 3072 --topology v5e:4x4
+    Example: jaxrl-llm plan --preset bnpo-1.5b --topology v5e:4x4
     """
 
     topology: str

@@ -22,7 +22,7 @@ _RATES = {
 }
 _MODEL_FLAGS = (
     *("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype"),
-    *("lora_rank", "lora_alpha", "thinking", "attention"),
+    *("lora_rank", "lora_alpha", "thinking", "attention", "shapes"),
 )
 _DATA_FLAGS = (
     *(field.name for field in dataclasses.fields(Source)),

@@ -7,7 +7,8 @@ from typing import Any
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models.rope import Rope
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Each with the key-value heads that transformers assumes if the config has none.
+_ARCHITECTURES = {"llama": None, "qwen2": 32, "qwen3": 32, "qwen3_moe": 4}
 _UNSUPPORTED = {
     "use_sliding_window": "sliding-window attention",
     "mlp_bias": "biases in the MLP",
@@ -72,7 +73,7 @@ class Config:
                 mlp_width=config["moe_intermediate_size" if sparse else "intermediate_size"],
                 layers=config["num_hidden_layers"],
                 heads=heads,
-                kv_heads=config.get("num_key_value_heads") or heads,
+                kv_heads=config.get("num_key_value_heads", _ARCHITECTURES[str(kind)]) or heads,
                 head_dim=config.get("head_dim") or (128 if kind == "qwen3" else width // heads),
                 context=config["max_position_embeddings"],
                 norm_eps=config.get("rms_norm_eps", 1e-6),

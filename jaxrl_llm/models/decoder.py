@@ -50,17 +50,17 @@ class Decoder(nn.Module):
         )(c)
 
     def __call__(self, tokens: Array, mask: Array | None = None) -> Array:
-        hidden, _ = self.read(tokens, jnp.ones_like(tokens, bool) if mask is None else mask)
+        hidden, _ = self._read(tokens, jnp.ones_like(tokens, bool) if mask is None else mask)
         return logits(hidden, self.head)
 
-    def output_weights(self) -> Array:
+    def _output_weights(self) -> Array:
         """The output head `[vocabulary, width]`."""
         return layout.as_weights({"head": self.head.astype(self.dtype)}, gathered=True)["head"]
 
     def _embed(self, tokens: Array) -> Array:
         return layout.by_prompt(self.embedding[tokens].astype(self.dtype), None, "tensor")
 
-    def read(
+    def _read(
         self,
         prompt: Array,
         prompt_mask: Array,
@@ -90,7 +90,7 @@ class Decoder(nn.Module):
         x, memory = self.layers(self._embed(packing.pack(tokens)), rotation, attend)
         return layout.by_prompt(packing.unpack(self.norm(x))), memory
 
-    def unstack(self) -> list[Any]:
+    def _unstack(self) -> list[Any]:
         """Each layer's variables, sliced, cast and gathered once and not at every token."""
 
         def cast(path: Any, x: Array) -> Array:
@@ -100,7 +100,7 @@ class Decoder(nn.Module):
         layers = (jax.tree.map(itemgetter(i), stacked) for i in range(self.config.layers))
         return [layout.as_weights(jax.tree.map_with_path(cast, x), gathered=True) for x in layers]
 
-    def step(
+    def _step(
         self,
         layers: Sequence[Any],
         caches: Sequence[Cache],

@@ -18,6 +18,14 @@ from jaxrl_llm.models.attention import KeysValues
 Attention: TypeAlias = Literal["plain", "cudnn", "splash"]
 
 
+def available(device: Any, dtype: str, head_dim: int) -> Attention:
+    """The fastest kernel that `device` can run."""
+    if dtype == "bfloat16" and device.platform == "tpu":
+        return "splash"
+    ampere = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
+    return "cudnn" if dtype == "bfloat16" and ampere and head_dim in range(8, 129, 8) else "plain"
+
+
 def _block(length: int) -> int:
     return 512 if length > 1024 else 128
 

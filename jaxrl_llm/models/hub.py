@@ -20,8 +20,8 @@ def fetch(model: str | Path, patterns: list[str]) -> Path:
     try:
         with contextlib.nullcontext() if patterns is WEIGHTS else utils.disable_progress_bars():
             return Path(snapshot_download(str(model), allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:  # its HTTP client's errors come through too
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
             f"The model {str(model)!r} is not a folder, and the Hugging Face Hub did not supply it "
             f"({reason}). Check the spelling and your connection, log in with `hf auth login` if "

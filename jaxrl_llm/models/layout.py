@@ -93,7 +93,7 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
 
 def placed_shapes(tree: Any, mesh: Mesh | None) -> Any:
     """The arrays of `tree` as shapes that say where they belong: without a mesh, on one device."""
-    alone = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    alone = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     places = shardings(tree, mesh) if mesh else jax.tree.map(lambda _: alone, tree)
     return jax.tree.map(
         lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), tree, places

@@ -33,7 +33,7 @@ class Rope:
         )
         if kind != "llama3":
             return cls(theta, rope["factor"] if kind == "linear" else 1.0)
-        original = rope["original_max_position_embeddings"]
+        original = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
         bands = original, rope["low_freq_factor"], rope["high_freq_factor"]
         return cls(theta, rope["factor"], bands)
 

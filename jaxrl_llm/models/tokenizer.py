@@ -28,7 +28,7 @@ class Tokenizer:
             f"{folder} has no tokenizer.json. Save the tokenizer beside the weights.",
         )
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder)
+            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
         self.folder = folder
@@ -54,7 +54,7 @@ class Tokenizer:
         )
         try:
             return str(self._inner.apply_chat_template(list(messages), tokenize=False, **options))
-        except TemplateError as error:
+        except (TemplateError, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"The chat template refuses the turns {roles}: {error}") from None
 

@@ -46,27 +46,15 @@ def _meshes(step: Step, chips: int) -> Iterator[dict[str, int]]:
 def on_a_chip(tree: Any, mesh: dict[str, int]) -> int:
     """The bytes of `tree` that each chip holds."""
     abstract: Any = AbstractMesh(tuple(mesh.values()), tuple(mesh))
-    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "shape")]
-    places = [
-        at
-        for x, at in zip(
-            *map(jax.tree.leaves, (tree, layout.shardings(tree, abstract))), strict=True
-        )
-        if hasattr(x, "shape")
-    ]
-    return sum(
-        math.prod(at.shard_shape(x.shape)) * x.dtype.itemsize
-        for x, at in zip(arrays, places, strict=True)
-    )
+    pairs = zip(*map(jax.tree.leaves, (tree, layout.shardings(tree, abstract))), strict=True)
+    arrays = [(x, at) for x, at in pairs if hasattr(x, "shape")]
+    return sum(math.prod(at.shard_shape(x.shape)) * x.dtype.itemsize for x, at in arrays)
 
 
 def _largest_batches(step: Step, mesh: dict[str, int], hosts: int, room: float) -> Setup | None:
     policy, method, c, tensor = step.policy, step.method, step.policy.config, mesh["tensor"]
-    prompt, new, shards = (
-        policy.max_prompt_tokens or 0,
-        policy.max_new_tokens,
-        layout.batch_shards(mesh),
-    )
+    prompt, new = policy.max_prompt_tokens or 0, policy.max_new_tokens
+    shards = layout.batch_shards(mesh)
     room -= on_a_chip((step.state, step.kept), mesh) + 32 * step.rows * method.group * new
     weights = policy._variables["params"] if policy.base is None else policy.base
     working = 12 * (c.width + c.mlp_width / tensor) + 8 * c.width * mesh["expert"] * bool(c.experts)
@@ -91,14 +79,8 @@ def _largest_batches(step: Step, mesh: dict[str, int], hosts: int, room: float) 
         n for n in _divisors(minibatch) if (n % group == 0 or group % n == 0) and training(n) < room
     ]
     micro = next((n for n in passes if tokens(n) <= _PASS_TOKENS), passes[-1] if passes else None)
-    sample = next(
-        (
-            n
-            for n in _divisors(step.rows)
-            if n % math.lcm(shards, hosts) == 0 and sampling(n) < room
-        ),
-        None,
-    )
+    even = (n for n in _divisors(step.rows) if n % math.lcm(shards, hosts) == 0)
+    sample = next((n for n in even if sampling(n) < room), None)
     return Setup(mesh, micro, None if sample == step.rows else sample) if micro and sample else None
 
 

@@ -10,13 +10,13 @@ import jax
 from jaxrl_llm import methods
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Recipe, configure
-from jaxrl_llm.models import Config, hub, layout, tensors
+from jaxrl_llm.models import layout, tensors
 from jaxrl_llm.planning import guesses
 from jaxrl_llm.planning.guesses import Setup
 from jaxrl_llm.planning.programs import Program, Step
 from jaxrl_llm.planning.topology import find
 from jaxrl_llm.policies.language import LanguageModel, prompt_limit
-from jaxrl_llm.policies.loading import settings_folder
+from jaxrl_llm.policies.loading import read_config, settings_folder
 from jaxrl_llm.training.checks import rehearse
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.settings import Settings, require_counts
@@ -73,7 +73,7 @@ def plan(
 
     Returns the set-ups that were tried: first the one given, if there is a `mesh`, and last one
     that fits, if any does. `rewards` is their number, and `policy_options` may hold `dtype`,
-    `attention`, `top_k` and `top_p`. The rest is as in `train` and `policies.language_model`.
+    `attention`, `shapes`, `top_k` and `top_p`. The rest is as in `train` and `language_model`.
     """
     require_counts(
         max_prompt_tokens=max_prompt_tokens, max_new_tokens=max_new_tokens, rewards=rewards
@@ -82,9 +82,9 @@ def plan(
     method = configure(methods.named(method) if isinstance(method, str) else method, **settings)
     chips, shown = find(topology), Progress(progress)
     rehearse(method, rewards)
-    config = Config.from_hugging_face(hub.read_json(settings_folder(model) / "config.json"))
+    config = read_config(settings_folder(model))
     max_prompt_tokens = prompt_limit(config, max_prompt_tokens, max_new_tokens)
-    options = {"dtype": "bfloat16", **(policy_options or {})}
+    options = {"dtype": "bfloat16", "shapes": "fixed", **(policy_options or {})}
     options.setdefault("attention", "splash" if options["dtype"] == "bfloat16" else "plain")
     require(options["attention"] != "cudnn", "cuDNN does not run on a TPU. Use splash or plain.")
     lengths: dict[str, Any] = {
@@ -120,13 +120,9 @@ def plan(
         if tried and tried[-1].fits:
             break
         if guess := guesses.best(step, chips.devices, margin * chips.bytes):
-            guess = (
-                guess
-                if mesh
-                else Setup(
-                    guess.mesh, micro_batch or guess.micro_batch, sample_batch or guess.sample_batch
-                )
-            )
+            if not mesh:
+                sample = sample_batch or guess.sample_batch
+                guess = Setup(guess.mesh, micro_batch or guess.micro_batch, sample)
             if guess not in [(x.mesh, x.micro_batch, x.sample_batch) for x in tried]:
                 attempt(guess)
     return tried

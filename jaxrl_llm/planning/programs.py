@@ -34,7 +34,7 @@ class Step:
         start = partial(initial, method, num_prompts=method.prompts)
         self.state = jax.eval_shape(start, policy, jnp.uint32(0))
         self.kept = policy if method._needs_start else policy.replace(params=None)
-        self.rows = method.prompts * (1 + method._needs("thinking"))
+        self.rows = method._asked
         self._prompts = jax.eval_shape(self._widest_prompts)
 
     def _widest_prompts(self) -> Prompts:
@@ -42,17 +42,17 @@ class Step:
         return Prompts(tokens[:, 0], tokens, tokens > 0)
 
     def _pool(self, prompts: Prompts) -> collect.Pool:
-        group = self.method.group + self.method._needs("greedy_rewards")
+        group = self.method._drawn
         tokens = jnp.zeros((self.rows, group, self.policy.max_new_tokens), jnp.int32)
         rewards = jnp.zeros((self.rows, group, self._objectives))
         rollout = Rollout(prompts, tokens, tokens > 0, 0.0 * tokens, tokens[..., 0] > 0, rewards)
-        return collect.pool(self.method, rollout._replace(trace_lengths=tokens[..., 0]))
+        return collect.pool(
+            self.method, rollout._replace(trace_lengths=tokens[..., 0], entropy=rollout.logp)
+        )
 
     def programs(self, settings: Settings, progress: Progress) -> Iterator[Program]:
-        compiler, pool = (
-            Compiler(self.method, settings, progress),
-            jax.eval_shape(self._pool, self._prompts),
-        )
+        compiler = Compiler(self.method, settings, progress)
+        pool = jax.eval_shape(self._pool, self._prompts)
         parts: dict[str, tuple[Any, ...]] = {
             "sampler": (collect.sample, self._prompts, self.state.step)
         }

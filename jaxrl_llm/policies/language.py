@@ -19,10 +19,12 @@ from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
-from jaxrl_llm.sampling.choice import choose, tempered
+from jaxrl_llm.sampling.choice import choose
 from jaxrl_llm.sampling.generate import generate
 from jaxrl_llm.sampling.score import positions_used, score, states
+from jaxrl_llm.sampling.softmax import tempered
 
+Shapes = Literal["fitted", "fixed"]
 _static = partial(struct.field, pytree_node=False)
 _STORED_BYTES = 2**31  # activations that a training pass may keep before layers are recomputed
 _PACKED_WORK = 5e10  # weights times tokens in a pass; less does not repay compiling more sizes
@@ -62,6 +64,7 @@ class LanguageModel(Policy, kw_only=True):
     thinking: bool = _static(default=True)
     dtype: str = _static(default="float32")
     attention: Attention = _static(default="plain")
+    shapes: Shapes = _static(default="fitted")
     name: str = _static(default="")
     base_name: str = _static(default="")  # where the weights under any adapters came from
     base: Any = None  # the frozen weights, when `params` are LoRA adapters
@@ -113,6 +116,7 @@ class LanguageModel(Policy, kw_only=True):
             group=group,
             length=self.max_new_tokens,
             stop_ids=self.stop_ids,
+            staged=self.shapes == "fitted",
         )
 
     def score(self, rollout: Rollout) -> Scores:
@@ -129,6 +133,9 @@ class LanguageModel(Policy, kw_only=True):
     def _capacities(self, positions: int) -> dict[int, Policy]:
         if positions * self.config.active_weights < _PACKED_WORK:
             return {}
+        # A subclass may score other tokens than those that a capacity was measured on.
+        if self.shapes == "fixed" or type(self) is not LanguageModel:
+            return {positions: self}
         sizes = (min(32 * math.ceil(fill * positions / 32), positions) for fill in _FILLS)
         return {size: self.replace(_capacity=size) for size in sizes}
 

@@ -2,26 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 from jax.sharding import Mesh
 
 from jaxrl_llm._formats import read_settings
 from jaxrl_llm.errors import require
-from jaxrl_llm.models import Config, hub, layout, lora, tensors, weights
+from jaxrl_llm.models import Config, fused, hub, layout, lora, tensors, weights
 from jaxrl_llm.models.fused import Attention
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies.base import digest
-from jaxrl_llm.policies.language import LanguageModel, prompt_limit
+from jaxrl_llm.policies.language import LanguageModel, Shapes, prompt_limit
 
 
 def run_settings(model: str | Path) -> dict[str, Any] | None:
     """The settings of the run, if `model` is a run's folder."""
     folder = Path(model).expanduser()
-    if not (folder / "config.json").is_file() or "format_version" not in hub.read_json(
-        folder / "config.json"
-    ):
+    config = folder / "config.json"
+    if not config.is_file() or "format_version" not in hub.read_json(config):
         return None
     settings = read_settings(folder)
     require(
@@ -35,6 +34,10 @@ def settings_folder(model: str | Path) -> Path:
     """The folder with a model's config and tokenizer. A run's are those of its starting model."""
     run = run_settings(model)
     return settings_folder(run["model"]) if run else hub.fetch(model, hub.SETTINGS)
+
+
+def read_config(folder: Path) -> Config:
+    return Config.from_hugging_face(hub.read_json(folder / "config.json"))
 
 
 def _name(model: str | Path) -> str:
@@ -88,6 +91,7 @@ def language_model(
     thinking: bool = True,
     dtype: Literal["float32", "bfloat16"] | None = None,
     attention: Attention | None = None,
+    shapes: Shapes | None = None,
     lora_rank: int | None = None,
     lora_alpha: float | None = None,
     mesh: Mapping[str, int] | None = None,
@@ -108,7 +112,10 @@ def language_model(
         dtype: The type to compute in: by default float32 on a CPU and bfloat16 elsewhere.
             The weights themselves are always float32.
         attention: The kernel for prompts and training passes. In bfloat16 the default is "splash"
-            on a TPU and "cudnn" on an NVIDIA GPU, and otherwise "plain", which is not fused.
+            on a TPU and "cudnn" on an NVIDIA GPU from Ampere on. "plain" is not fused.
+        shapes: "fitted" compiles the sampler and the update at several sizes, to skip padding and
+            finished responses. "fixed", the default on a TPU, compiles about four times sooner.
+            The results are the same.
         lora_rank: Train LoRA adapters of this rank and leave the weights frozen.
         lora_alpha: See `LanguageModel.with_lora`.
         mesh: Load each weight straight into its shards on this mesh, as `train` takes it.
@@ -119,21 +126,18 @@ def language_model(
     require(0 <= temperature < float("inf"), f"temperature must be 0 or more, not {temperature}.")
     require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
     require(dtype in (None, "float32", "bfloat16"), "dtype must be float32 or bfloat16.")
+    require(shapes in (None, "fitted", "fixed"), "shapes must be fitted or fixed.")
     if (lora_rank, lora_alpha) != (None, None):
         lora.check(lora_rank, lora_alpha)
     dtype = dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    fused = (
-        {"tpu": "splash", "gpu": "cudnn"}.get(jax.default_backend())
-        if dtype == "bfloat16"
-        else None
-    )
-    require(
-        attention in (None, "plain", fused),
-        f"attention={attention!r} cannot run here. Use plain, or in bfloat16 splash on a TPU and "
-        "cudnn on an NVIDIA GPU.",
-    )
     folder = settings_folder(model)
-    config = Config.from_hugging_face(hub.read_json(folder / "config.json"))
+    config = read_config(folder)
+    kernel = fused.available(jax.local_devices()[0], dtype, config.head_dim)
+    require(
+        attention in (None, "plain", kernel),
+        f"attention={attention!r} cannot run here. Use plain, or in bfloat16 splash on a TPU and "
+        "cudnn on an NVIDIA GPU from Ampere on.",
+    )
     devices = layout.make_mesh(mesh) if mesh else None
     layout.check(config, mesh or {})
     max_prompt_tokens = prompt_limit(config, max_prompt_tokens, max_new_tokens)
@@ -155,7 +159,8 @@ def language_model(
         top_p=None if top_p == 1 else top_p,
         thinking=thinking,
         dtype=dtype,
-        attention=cast(Attention, attention or fused or "plain"),
+        attention=attention or kernel,
+        shapes=shapes or ("fixed" if jax.default_backend() == "tpu" else "fitted"),
         name=_name(model),
     )
     return _adapted(_with_weights(blank, model, devices), lora_rank, lora_alpha)

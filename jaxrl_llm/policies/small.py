@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm.policies.base import Policy
 from jaxrl_llm.rollout import Prompts, Rollout, Scores, until_first
-from jaxrl_llm.sampling.choice import categorical_scores
+from jaxrl_llm.sampling.softmax import categorical_scores
 
 Layers = list[dict[str, Array]]
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.rewards import _extras
@@ -58,16 +57,25 @@ class Endpoint:
             base_url=url, api_key=key or "unset", timeout=timeout, max_retries=retries
         )
         self._model, self._url, self._key_env, self._threads = model, url, key_env, concurrency
+        self._sampling = {"temperature": 0}
+
+    def _complete(self, question: str) -> str:
+        request = {"model": self._model, "messages": [{"role": "user", "content": question}]}
+        try:
+            reply = self._client.chat.completions.create(**request, **self._sampling)
+        except self._openai.BadRequestError as error:
+            if error.param != "temperature":
+                raise
+            self._sampling = {}  # reasoning models allow only their own
+            reply = self._client.chat.completions.create(**request)
+        return reply.choices[0].message.content or ""
 
     def __call__(self, questions: Sequence[str], options: tuple[str, str]) -> list[float | None]:
         failures: list[str] = []  # never the server's own words, which may quote the key
 
         def ask(question: str) -> float | None:
             try:
-                messages: Any = [{"role": "user", "content": question}]
-                create = self._client.chat.completions.create
-                choice = create(model=self._model, messages=messages, temperature=0).choices[0]
-                text = choice.message.content or ""
+                text = self._complete(question)
             except (self._openai.APIError, AttributeError, LookupError, TypeError, ValueError) as e:
                 status = getattr(e, "status_code", 0)
                 known = isinstance(e, self._openai.APIError)

@@ -1,6 +1,7 @@
 """The script of a worker process: read and compare answers with math-verify.
 
-Only its LaTeX grammar is used. Its reader of plain expressions would pass text to `eval`.
+Only its LaTeX grammar is used, which gives sympy nothing but digits to read. Its reader of plain
+expressions would pass text to `eval`.
 """
 
 import dataclasses

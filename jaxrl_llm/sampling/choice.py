@@ -1,33 +1,20 @@
-"""From logits to a distribution, and from that to a token."""
+"""Draw a token from logits, which top-k and top-p may filter."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl_llm._stats import Number
-from jaxrl_llm.models.attention import KEPT
 from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.rollout import Scores
+from jaxrl_llm.sampling.softmax import NEVER, logit_of, moments
 
-_NEVER = -1e30  # finite, so that `probability * log-probability` stays 0
 _BLOCK = 128
-
-
-def tempered(logits: Array, temperature: Number, real_tokens: int) -> Array:
-    """The float32 logits of the policy, as both the sampler and the trainer define it.
-
-    Temperature 0 leaves them unscaled. Rows of the head past `real_tokens` get no probability.
-    """
-    scaled = logits.astype(jnp.float32) / jnp.where(temperature > 0, temperature, 1)
-    if real_tokens >= logits.shape[-1]:
-        return scaled
-    return jnp.where(jnp.arange(logits.shape[-1]) < real_tokens, scaled, _NEVER)
 
 
 def _top_k(logits: Array, k: int) -> Array:
     lowest = jax.lax.top_k(logits, min(k, logits.shape[-1]))[0][..., -1:]
-    return jnp.where(logits >= lowest, logits, _NEVER)
+    return jnp.where(logits >= lowest, logits, NEVER)
 
 
 def _top_p(logits: Array, p: Number) -> Array:
@@ -42,12 +29,12 @@ def _top_p(logits: Array, p: Number) -> Array:
         return jnp.where(enough, higher, cut)
 
     cut = jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1]))
-    return jnp.where(bits >= jnp.minimum(cut, bits.max(-1, keepdims=True)), logits, _NEVER)
+    return jnp.where(bits >= jnp.minimum(cut, bits.max(-1, keepdims=True)), logits, NEVER)
 
 
 def _blocks(logits: Array) -> Array:
     spare = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % _BLOCK)]
-    return jnp.pad(logits, spare, constant_values=_NEVER).reshape(*logits.shape[:-1], -1, _BLOCK)
+    return jnp.pad(logits, spare, constant_values=NEVER).reshape(*logits.shape[:-1], -1, _BLOCK)
 
 
 def _draw(key: Array, logits: Array, greedy: Array, rows: Packing) -> Array:
@@ -61,43 +48,9 @@ def _draw(key: Array, logits: Array, greedy: Array, rows: Packing) -> Array:
         return jnp.where(greedy[..., None], best, masses + noise).argmax(-1)
 
     blocks, (outer, inner) = _blocks(logits), jax.random.split(key)
-    block = pick(outer, blocks.max(-1), _moments(blocks)[0])
+    block = pick(outer, blocks.max(-1), moments(blocks)[0])
     within = jnp.take_along_axis(blocks, block[..., None, None], -2)[..., 0, :]
     return jnp.int32(block * _BLOCK + pick(inner, within, within))
-
-
-def _moments(logits: Array) -> tuple[Array, Array]:
-    """The log of the normaliser and the entropy, from one exponential."""
-    shape = logits.shape[:-1]
-    logits = jnp.squeeze(logits, [i for i, size in enumerate(shape) if size == 1])  # see Norm
-    top = logits.max(-1, keepdims=True)
-    weights = jnp.exp(logits - top)
-    total = weights.sum(-1)
-    normaliser = top[..., 0] + jnp.log(total)
-    entropy = jnp.maximum(normaliser - (weights * logits).sum(-1) / total, 0)
-    return normaliser.reshape(shape), entropy.reshape(shape)
-
-
-def _at(logits: Array, tokens: Array) -> Array:
-    return jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
-
-
-@jax.custom_jvp
-def categorical_scores(logits: Array, tokens: Array) -> Scores:
-    """The log-prob of `tokens` `[...]` under `logits` `[..., vocabulary]`, and the entropy."""
-    normaliser, entropy = _moments(logits)
-    return Scores(_at(logits, tokens) - normaliser, entropy)
-
-
-@categorical_scores.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Scores, Scores]:
-    """Written out, so that the backward pass is one sweep over the logits."""
-    logits, tokens = primals
-    normaliser, entropy = checkpoint_name(_moments(logits), KEPT)
-    logp, chosen = logits - normaliser[..., None], jnp.arange(logits.shape[-1]) == tokens[..., None]
-    slopes = chosen - jnp.exp(logp), -jnp.exp(logp) * (logp + entropy[..., None])
-    scores = Scores(_at(logits, tokens) - normaliser, entropy)
-    return scores, Scores(*((x * tangents[0]).sum(-1) for x in slopes))
 
 
 def choose(
@@ -119,7 +72,7 @@ def choose(
         filtered = _top_p(filtered, top_p)
     rows = rows or Packing(logits.shape[:-1])
     tokens = _draw(key, filtered, rows.pack(jnp.broadcast_to(greedy, rows.shape)), rows)
-    masses, within = _moments(_blocks(logits))  # which the draw shares, unless it is filtered
-    normaliser, between = _moments(masses)
+    masses, within = moments(_blocks(logits))  # which the draw shares, unless it is filtered
+    normaliser, between = moments(masses)
     entropy = between + (jnp.exp(masses - normaliser[..., None]) * within).sum(-1)
-    return tokens, Scores(_at(logits, tokens) - normaliser, entropy)
+    return tokens, Scores(logit_of(logits, tokens) - normaliser, entropy)

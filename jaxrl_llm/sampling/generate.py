@@ -38,9 +38,7 @@ class _Progress(NamedTuple):
     rows: Packing
 
 
-def _stages(weights: int, rows: int, length: int, stops: bool) -> list[_Stage]:
-    if weights * rows * length < _STAGED_WORK:
-        return [_Stage(rows, length, 0)]
+def _stages(rows: int, length: int, stops: bool) -> list[_Stage]:
     fewer = [n for n in (rows // 2, rows // 4) if n >= _FEWEST and stops]
     ends = [*fewer, 0]
     shorter = [_Stage(rows, n, ends[0]) for n in (length // 4, length // 2) if n >= _SHORTEST]
@@ -85,6 +83,7 @@ def generate(
     group: int,
     length: int,
     stop_ids: Sequence[int],
+    staged: bool = False,
 ) -> Rollout:
     """Sample `group` responses of at most `length` tokens to each prompt.
 
@@ -96,15 +95,15 @@ def generate(
         return decoder.apply(variables, *args, method=method)
 
     shared_mask = prompts.mask[:, :-1].astype(bool)
-    _, memory = run(Decoder.read, prompts.tokens[:, :-1], shared_mask)
-    layers, head = run(Decoder.unstack), run(Decoder.output_weights)
+    _, memory = run(Decoder._read, prompts.tokens[:, :-1], shared_mask)
+    layers, head = run(Decoder._unstack), run(Decoder._output_weights)
     c, positions = decoder.config, shared_mask.sum(-1, keepdims=True) + jnp.arange(length)
     rotations = c.rope.rotation(positions, c.head_dim)
 
     def extend(now: _Progress) -> _Progress:
         t, previous, rollout, caches, rows = now
         hidden, caches = run(
-            Decoder.step, layers, caches, shared_mask, rotations, previous, t, rows
+            Decoder._step, layers, caches, shared_mask, rotations, previous, t, rows
         )
         tokens, (logp, entropy) = rows.unpack(choose(t, logits(hidden, head), rows))
         live = ~rollout.finished
@@ -120,6 +119,7 @@ def generate(
     empty = Rollout(prompts, jnp.int32(blank), blank > 0, blank, blank[..., 0] > 0, entropy=blank)
     now = _Progress(jnp.int32(0), first, empty, _empty_caches(memory, group), Packing(first.shape))
     rows = by_device(first).shape[1]
-    for stage in _stages(c.active_weights, rows, length, bool(stop_ids)):
+    staged &= c.active_weights * rows * length >= _STAGED_WORK
+    for stage in _stages(rows, length, bool(stop_ids)) if staged else [_Stage(rows, length, 0)]:
         now = jax.lax.while_loop(partial(_goes_on, stage), extend, _enter(stage, now))
     return now.rollout

@@ -13,7 +13,7 @@ from jaxrl_llm.models.attention import KEPT
 from jaxrl_llm.models.decoder import Decoder, logits
 from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.rollout import Rollout, Scores
-from jaxrl_llm.sampling.choice import categorical_scores
+from jaxrl_llm.sampling.softmax import categorical_scores
 
 _CHUNK_LOGITS = 2**26  # 256 MiB of float32 on each device
 
@@ -60,7 +60,7 @@ def states(decoder: Decoder, variables: Any, rollout: Rollout, capacity: int | N
     last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (count, group, 1))
     inputs = jnp.concatenate([last, tokens[..., :-1]], -1)
     packing = Packing.of(positions_used(rollout), capacity)
-    read = decoder.bind(variables).read
+    read = decoder.bind(variables)._read
     hidden, _ = read(prompts.tokens[:, :-1], prompts.mask[:, :-1], inputs, packing)
     return hidden[:, -group * length :].reshape(count, group, length, -1)
 
@@ -73,7 +73,7 @@ def score(
     temper: Callable[[Array], Array],
 ) -> Scores:
     """Score a rollout under the logits that `temper` makes of the decoder's."""
-    head, mask = decoder.bind(variables).output_weights(), rollout.mask
+    head, mask = decoder.bind(variables)._output_weights(), rollout.mask
     arrays = states(decoder, variables, rollout, capacity), jnp.where(mask, rollout.tokens, 0)
     packing = Packing.of(mask.reshape(len(mask), -1), capacity)
     hidden, tokens = packing.pack([x.reshape(*packing.shape, *x.shape[3:]) for x in arrays])

@@ -34,15 +34,12 @@ class Given(Encoded):
             f"The two sides of every pair are identical within max_new_tokens ({limit}). "
             "Raise it, or check the data.",
         )
+        same = len(encoded) - len(usable)
+        cut = sum(len(x) > limit for i in usable for x in encoded[i])
         self.counts = {
             "Dropped {} rows that lack a response.": len(rows) - len(whole),
-            f"Dropped {{}} pairs whose sides are identical within max_new_tokens ({limit}).": len(
-                encoded
-            )
-            - len(usable),
-            f"Cut {{}} responses to max_new_tokens ({limit}).": sum(
-                len(x) > limit for i in usable for x in encoded[i]
-            ),
+            f"Dropped {{}} pairs whose sides are identical within max_new_tokens ({limit}).": same,
+            f"Cut {{}} responses to max_new_tokens ({limit}).": cut,
         }
         self.rows, self.tokens = [self.rows[i] for i in usable], [self.tokens[i] for i in usable]
         self._given = [[np.array(x[:limit], np.int32) for x in encoded[i]] for i in usable]
@@ -57,18 +54,17 @@ class Given(Encoded):
         finished = row.get(f"{side}_finished") is not False
         return self.tokenizer.encode_response(self.sent(row), row[side], self.thinks(row), finished)
 
-    def rollout(self, ids: np.ndarray, widest: bool = False) -> Rollout:
+    def rollout(self, ids: np.ndarray) -> Rollout:
         """The rows numbered `ids`. The first response has reward 1, and any second 0."""
         responses = [x for i in ids.flat for x in self._given[i]]
-        limit = self.policy.max_new_tokens
-        length = limit if widest else bucket(max(map(len, responses)), limit)
+        length = bucket(max(map(len, responses)), self.policy.max_new_tokens)
         shape = (*ids.shape, len(self._sides), -1)
         tokens = np.stack([np.pad(x, (0, length - len(x))) for x in responses]).reshape(shape)
         mask = np.stack([np.arange(length) < len(x) for x in responses]).reshape(shape)
         rewards = np.zeros((*shape[:-1], 1), np.float32)
         rewards[..., 0, :] = 1
         arrays: Any = tokens, mask, np.zeros(mask.shape, np.float32), self._finished[ids], rewards
-        rollout = Rollout(self.prompts(ids, self.longest if widest else 1), *arrays)
+        rollout = Rollout(self.prompts(ids), *arrays)
         return rollout._replace(trace_lengths=self.trace_lengths(rollout))
 
 

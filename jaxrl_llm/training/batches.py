@@ -1,23 +1,12 @@
-"""Cut a rollout into minibatches (one update each) and micro-batches (one pass each)."""
+"""Cut a rollout into minibatches, each of which makes one update."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm._stats import most_in_lanes
-from jaxrl_llm.models import layout
-from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.training.settings import Settings
-
-T = TypeVar("T")
-Outputs = dict[str, Array]  # each [P, G, T]
-_PASS_TOKENS = {"cpu": 1024}  # for each device, when micro_batch is not set
-_ACCELERATOR_PASS_TOKENS = 8192
 
 
 class Batch(NamedTuple):
@@ -39,14 +28,14 @@ class Batch(NamedTuple):
         return Batch(rollout._replace(mask=rollout.mask & real[..., None, None]), extras)
 
 
-def _ceil(top: int, bottom: int) -> int:
+def ceil_div(top: int, bottom: int) -> int:
     return -(-top // bottom)
 
 
 def minibatch_indices(key: Array, prompts: int, minibatches: int, epochs: int) -> Array:
     """`[updates, size]` indices for `Batch.take`. Each epoch deals out every group once."""
     count = min(minibatches, prompts)
-    size = _ceil(prompts, count)
+    size = ceil_div(prompts, count)
 
     def deal(key: Array) -> Array:
         order = jax.random.permutation(key, prompts) if count > 1 else jnp.arange(prompts)
@@ -54,90 +43,3 @@ def minibatch_indices(key: Array, prompts: int, minibatches: int, epochs: int) -
         return padded.reshape(size, count).T
 
     return jax.vmap(deal)(jax.random.split(key, epochs)).reshape(-1, size)
-
-
-def _pass_shape(rollout: Rollout, settings: Settings, whole_groups: bool) -> tuple[int, int]:
-    """How many groups a pass holds on each device, and how many responses of each."""
-    _, group, length = rollout.tokens.shape
-    if settings.micro_batch is None:
-        budget = _PASS_TOKENS.get(settings.mesh.devices.flat[0].platform, _ACCELERATOR_PASS_TOKENS)
-        return max(1, budget // (rollout.prompts.tokens.shape[1] + group * length)), group
-    if whole_groups:
-        return max(1, settings.micro_batch // group), group
-    responses = max(n for n in range(1, group + 1) if group % n == 0 and n <= settings.micro_batch)
-    return settings.micro_batch // responses, responses
-
-
-def _rows(batch: Batch, responses: int) -> Batch:
-    """`batch` in rows of so many responses. A group that fills several repeats its prompt."""
-    parts = batch.rollout.tokens.shape[1] // responses
-    prompts = jax.tree.map(lambda x: jnp.repeat(x, parts, 0), batch.rollout.prompts)
-    rest = Batch(batch.rollout._replace(prompts=None), batch.extras)  # type: ignore[arg-type]
-    rollout, extras = jax.tree.map(lambda x: x.reshape(-1, responses, *x.shape[2:]), rest)
-    return Batch(rollout._replace(prompts=prompts), extras)
-
-
-def _schedule(
-    policy: Policy, rows: Rollout, at_once: int, devices: int
-) -> tuple[Array, list[tuple[Policy, Array | int]]]:
-    """The rows of each pass, fullest first, and each copy of the policy with the pass it ends at.
-
-    Passes that hold nothing come after the last of those.
-    """
-    used = policy._positions_used(rows)
-    passes = _ceil(len(used), at_once * devices)
-    each = _ceil(len(used), passes * devices)
-    copies, order = policy._capacities(each * used.shape[1]), jnp.arange(passes * each * devices)
-    if not copies:
-        return order.reshape(passes, -1), [(policy, passes)]
-    counts = jnp.pad(used.sum(-1), (0, len(order) - len(used)))
-    order = jnp.argsort(-counts).reshape(passes, each, devices).swapaxes(1, 2)
-    needs = counts[order].sum(-1).max(-1)
-    ends = [most_in_lanes((needs > smaller).sum()) for smaller in [*copies, 0][1:]]
-    return order.reshape(passes, -1), list(zip(copies.values(), ends, strict=True))
-
-
-def each_pass(
-    function: Callable[[Policy, T, Batch], tuple[T, Outputs]],
-    total: T,
-    names: Sequence[str],
-    policy: Policy,
-    batch: Batch,
-    settings: Settings,
-    whole_groups: bool = False,
-) -> tuple[T, Outputs]:
-    """Fold `function(policy, total, part)` over micro-batches, and gather its outputs, `names`.
-
-    Each pass gets the copy of `policy` that is just large enough for its unmasked tokens.
-    """
-    at_once, responses = _pass_shape(batch.rollout, settings, whole_groups)
-    rows, shape = _rows(batch, responses), batch.rollout.mask.shape
-    order, copies = _schedule(policy, rows.rollout, at_once, settings.data_shards)
-    passes = rows.take(order)
-
-    def one(sized: Policy, i: Array, carry: tuple[T, Outputs]) -> tuple[T, Outputs]:
-        part = layout.by_prompt(jax.tree.map(lambda x: x[i], passes))
-        total, outputs = function(sized, carry[0], part)
-        return total, {name: x.at[i].set(outputs[name]) for name, x in carry[1].items()}
-
-    start: Array | int = 0
-    outputs = {name: jnp.zeros(passes.rollout.mask.shape) for name in names}
-    for sized, end in copies:
-        total, outputs = jax.lax.fori_loop(start, end, partial(one, sized), (total, outputs))
-        start = end
-    back = jnp.argsort(order.ravel())[: len(rows.rollout.mask)]
-    return total, {k: x.reshape(order.size, -1)[back].reshape(shape) for k, x in outputs.items()}
-
-
-def each_token(
-    function: Callable[[Policy, Rollout], Array],
-    policy: Policy,
-    rollout: Rollout,
-    settings: Settings,
-) -> Array:
-    """`function`'s `[P, G, T]` for a whole rollout, computed one micro-batch at a time."""
-
-    def one(sized: Policy, _: None, part: Batch) -> tuple[None, Outputs]:
-        return None, {"each": function(sized, part.rollout)}
-
-    return each_pass(one, None, ["each"], policy, Batch(rollout, None), settings)[1]["each"]

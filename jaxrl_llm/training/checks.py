@@ -31,7 +31,7 @@ class _StandIn(Policy, kw_only=True):
 def _probe(method: Method, objectives: int) -> Array:
     """What the method's own code makes of a fixed, made-up rollout: some losses and some rates."""
     settings = Settings.alone(method)
-    rows = (4, settings.group + method._needs("greedy_rewards"))
+    rows = (4, method._drawn)
     policy = _StandIn(params=jnp.float32(0.9), max_new_tokens=objectives + 5)
     shape = (*rows, policy.max_new_tokens)
 

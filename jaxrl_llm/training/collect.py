@@ -37,10 +37,8 @@ class Pool(NamedTuple):
         """The groups that are kept, their rewards, and what else an advantage may name."""
         kept = self.kept[:, None, None]
         rollout = self.rollout._replace(mask=self.rollout.mask & kept)
-        rewards, greedy = (
-            jnp.where(kept, rollout.rewards, jnp.nan),
-            self.known.get("greedy_rewards"),
-        )
+        rewards = jnp.where(kept, rollout.rewards, jnp.nan)
+        greedy = self.known.get("greedy_rewards")
         if rewards.shape[-1] == 1:
             rewards, greedy = jax.tree.map(lambda x: x[..., 0], (rewards, greedy))
         inputs = {"mask": rollout.mask, "ids": rollout.prompts.ids, "old_logp": rollout.logp}
@@ -72,13 +70,12 @@ def sample(
     settings: Settings,
 ) -> Rollout:
     """A group for each prompt, and after it one greedy response if the method asks for that."""
-    rows = settings.group + method._needs("greedy_rewards")
-    greedy = jnp.arange(rows) >= settings.group
+    greedy = jnp.arange(method._drawn) >= method.group
     key = state.key(Use.SAMPLE, state.position + attempt * settings.prompts)
     sampler = policy if method.offline else policy.replace(params=state.params)
 
     def draw(part: tuple[Prompts, Array]) -> Rollout:
-        return sampler.sample(layout.by_prompt(part[0]), part[1], rows, greedy)
+        return sampler.sample(layout.by_prompt(part[0]), part[1], method._drawn, greedy)
 
     count = len(prompts.ids) // (settings.sample_batch or len(prompts.ids))
     if count == 1:

@@ -13,9 +13,10 @@ from jaxrl_llm.diagnostics import explained_variance
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.training.batches import Batch, Outputs, each_token
+from jaxrl_llm.training.batches import Batch
 from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.descent import Metrics, Objective
+from jaxrl_llm.training.passes import Outputs, each_token
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import State
 

@@ -14,7 +14,8 @@ from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.training.batches import Batch, Outputs, each_pass
+from jaxrl_llm.training.batches import Batch
+from jaxrl_llm.training.passes import Outputs, each_pass
 from jaxrl_llm.training.settings import Settings
 
 Metrics = dict[str, Array]

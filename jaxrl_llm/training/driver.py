@@ -31,9 +31,8 @@ class Driver:
     policy: Policy
     task: Any
     progress: Progress
-    steps: int = dataclasses.field(
-        default=1, kw_only=True
-    )  # in the whole run, which rewards may ask
+    _: dataclasses.KW_ONLY
+    steps: int = 1  # in the whole run, which rewards may ask
 
     @property
     def size(self) -> int:

@@ -103,21 +103,11 @@ def drivers_for(
         for note in task.notes:
             progress.once(note)
         paired = method.loss._pairwise and not task.rewards
-        data, held_out = (
-            encoded(False, paired, method._needs("thinking")),
-            encoded(True, paired, False),
-        )
+        data = encoded(False, paired, method._needs("thinking"))
+        common = compiler, placed, task, progress, data, encoded(True, paired, False)
         if not task.rewards:
-            return GivenDriver(compiler, placed, task, progress, data, held_out)
+            return GivenDriver(*common)
         column = method.critic and method.critic.privileged
-        return HostDriver(
-            compiler,
-            placed,
-            task,
-            progress,
-            data,
-            held_out,
-            privileged(data, column) if column else None,
-        )
+        return HostDriver(*common, privileged(data, column) if column else None)
 
     return make

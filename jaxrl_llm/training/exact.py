@@ -151,6 +151,7 @@ def exact_gradient(
     responses, distinct = every_response(policy, task, task.prompts(jnp.arange(task.size)))
     ids, members, weights = _every_rollout(example, responses, distinct, program.settings)
     greedy = _graded(task, policy.sample(responses.prompts, jax.random.key(0), 1, greedy=True))
+    greedy = greedy._replace(entropy=None)
     blank = initial(example, policy, jnp.uint32(0), num_prompts=task.size)
 
     def ascent(values: dict[str, Array], ids: Array, members: Array) -> Array:

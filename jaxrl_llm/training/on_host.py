@@ -69,7 +69,9 @@ class HostDriver(Driver):
         """Pool without the prompts' tokens, whose padding differs from round to round."""
         bare = graded._replace(prompts=Prompts(graded.prompts.ids, None, None))  # type: ignore[arg-type]
         pooling = lambda method, _, *args: function(method, *args)  # noqa: E731
-        pool: Pool = jax.device_get(self.compiler("_pool", pooling, None, bare, *earlier))
+        pool: Pool = jax.device_get(
+            self.compiler(f"_{function.__name__}", pooling, None, bare, *earlier)
+        )
         return pool
 
     def _grade(

@@ -8,8 +8,8 @@ from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.training.batches import each_token
 from jaxrl_llm.training.collect import Pool
+from jaxrl_llm.training.passes import each_token
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import State
 

@@ -2,27 +2,26 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl_llm import methods
-from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.errors import require
 from jaxrl_llm.method import SETTINGS, Method, Recipe, configure
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.tasks import DeviceTask, TextTask
 from jaxrl_llm.training import checks, folder, hosts, stopping, trackers
 from jaxrl_llm.training.compiler import Compiler
-from jaxrl_llm.training.driver import Driver
 from jaxrl_llm.training.drivers import drivers_for
+from jaxrl_llm.training.loop import Schedule, check_schedule, loop
 from jaxrl_llm.training.progress import Progress
 from jaxrl_llm.training.record import Record
-from jaxrl_llm.training.settings import Settings, require_counts, require_seed
-from jaxrl_llm.training.state import State
+from jaxrl_llm.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,82 +54,6 @@ def describe(method: Method) -> dict[str, Any]:
             "critic_optimizer": method.critic.optimizer,
         }
     return {"method": method.name, **method.hyperparameters, **fields}
-
-
-class _Schedule(NamedTuple):
-    steps: int
-    checkpoint_every: int
-    eval_every: int | None
-    eval_samples: int
-
-
-def check_schedule(
-    task: Any,
-    steps: int,
-    seed: int,
-    checkpoint_every: int | None,
-    eval_every: int | None,
-    eval_samples: int,
-    track: Sequence[str],
-) -> None:
-    require_counts(steps=steps, checkpoint_every=checkpoint_every, eval_every=eval_every)
-    require_counts(eval_samples=eval_samples or None)
-    require_seed(seed)
-    trackers.check(track)
-    require(
-        getattr(task, "held_out", None) or not (eval_every or eval_samples),
-        "eval_every and eval_samples need held-out prompts (--held-out).",
-    )
-
-
-def _evaluate(driver: Driver, state: State, record: Record, samples: int) -> None:
-    step = int(state.step)
-    result = next((line for line in record.held_out if line["step"] == step), None)
-    if result is None and (result := driver.held_out(state, samples)):
-        record.add_held_out(result := {"step": step, **result})
-    if result:
-        driver.progress.held_out(result)
-
-
-def _profiling(record: Record, progress: Progress) -> Any:
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    assert record.path
-    place = record.path / "profile"
-    progress.say(f"Tracing this step into {place}. Open its .json.gz at https://ui.perfetto.dev")
-    return jax.profiler.trace(place, profiler_options=options)
-
-
-def _loop(
-    driver: Driver, state: State, record: Record, schedule: _Schedule, profile: bool
-) -> State:
-    """Train to the last step. However that ends, the last finished step is saved."""
-    steps, every, eval_every, samples = schedule
-    traced = min(int(state.step) + 1, steps - 1) if profile else -1  # the first step compiles
-    try:
-        while True:
-            done = int(state.step)
-            if done in (0, steps) or (eval_every and done % eval_every == 0):
-                _evaluate(driver, state, record, samples)
-            if done == steps:
-                return state
-            stopping.check()
-            count = 1 if done <= traced else min(every - done % every, steps - done)
-            with _profiling(record, driver.progress) if done == traced else nullcontext():
-                state, metrics, logs = driver.advance(state, count)
-            lines = record.add_steps(done, driver.finish(metrics), logs)
-            driver.progress.steps(lines, steps)
-            if lines[-1]["step"] % every == 0 or lines[-1]["step"] == steps:
-                record.save(state)
-    except (InputError, KeyboardInterrupt):
-        record.save(state)
-        raise
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error) and jax.process_count() == 1:
-            record.save(state)
-        raise
-    finally:
-        record.close(driver.progress)
 
 
 def _mesh_of(policy: Policy) -> Mapping[str, int] | None:
@@ -194,7 +117,7 @@ def train(
         layout.check(policy.config, sizes.mesh.shape)
     driver = dataclasses.replace(make_driver(Compiler(method, sizes, shown)), steps=steps)
     checks.rehearse(method, len(task.reward_names))
-    schedule = _Schedule(steps, checkpoint_every or driver.stride(steps), eval_every, eval_samples)
+    schedule = Schedule(steps, checkpoint_every or driver.stride(steps), eval_every, eval_samples)
     config = {"kind": "run"} | describe(method) | policy.describe() | task.describe()
     config |= {**schedule._asdict(), "seed": seed, "mesh": sizes.mesh.shape}
     config |= {"micro_batch": micro_batch, "sample_batch": sample_batch}
@@ -218,6 +141,6 @@ def train(
         for note in checks.idle_parts(method, steps, driver.size):
             shown.say(note)
         with stopping.deferred():
-            state = _loop(driver, state, record, schedule, profile)
+            state = loop(driver, state, record, schedule, profile)
     trained, memory = policy.replace(params=state.params), jax.device_get(state.memory)
     return Run(trained, record.columns(), record.held_out, memory, record.path)

@@ -51,11 +51,8 @@ class Settings:
     ) -> "Settings":
         """Settings from a user's values. By default the prompts spread over all the devices."""
         require_counts(micro_batch=micro_batch, sample_batch=sample_batch)
-        count, prompts, hosts = (
-            jax.device_count(),
-            method.prompts,
-            layout.hosts_of(devices or jax.devices()),
-        )
+        count, prompts = jax.device_count(), method.prompts
+        hosts = layout.hosts_of(devices or jax.devices())
         default = count if hosts > 1 else math.gcd(count, prompts, sample_batch or prompts)
         grid = layout.make_mesh(mesh or {"data": default}, devices)
         shards = math.lcm(layout.batch_shards(grid.shape), hosts)
@@ -64,7 +61,7 @@ class Settings:
             f"{prompts} prompts do not divide over the mesh {layout.written(grid.shape)}. "
             f"Use a multiple of {shards} prompts.",
         )
-        rows = prompts * (1 + method._needs("thinking"))
+        rows = method._asked
         require(
             sample_batch is None or (rows % sample_batch == 0 and sample_batch % shards == 0),
             f"sample_batch must divide the {rows} prompts and be a multiple of {shards}, the "

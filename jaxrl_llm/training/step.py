@@ -15,9 +15,10 @@ from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.training import critic, gradient_stats, pairs, reference
-from jaxrl_llm.training.batches import Batch, Outputs
+from jaxrl_llm.training.batches import Batch
 from jaxrl_llm.training.collect import Pool
 from jaxrl_llm.training.descent import Metrics, Objective
+from jaxrl_llm.training.passes import Outputs
 from jaxrl_llm.training.settings import Settings
 from jaxrl_llm.training.state import State
 
@@ -64,10 +65,8 @@ def diagnose(method: Method, policy: Policy, state: State, pool: Pool, batch: Ba
     inputs |= {"state": state.memory, "gradients": state.gradients}
     metrics, own = {}, list(method.diagnostics)
     if "advantages" in batch.extras:
-        present, tokens = (
-            rollout.mask.any(-1),
-            jnp.where(rollout.mask, batch.extras["advantages"], 0),
-        )
+        present = rollout.mask.any(-1)
+        tokens = jnp.where(rollout.mask, batch.extras["advantages"], 0)
         inputs["advantages"] = responses = divide(tokens.sum(-1), rollout.mask.sum(-1))
         mean = masked_mean(responses, present)
         metrics = {

@@ -68,10 +68,7 @@ def _plan(
     example, count = program.lanes[0].numbers, len(program.lanes)
     compiler = LaneCompiler(program, progress)
     driver = make_driver(compiler)
-    each, shared = (
-        memory.lane_bytes(driver, compiler, example),
-        bytes_of(driver.policy),
-    )
+    each, shared = memory.lane_bytes(driver, compiler, example), bytes_of(driver.policy)
     fitting = int((budget - 2 * shared) // each)  # the sampler copies the weights
     require(
         fitting >= 1,
@@ -210,14 +207,9 @@ def sweep(
                 used = max(n for n in range(1, len(devices) + 1) if job.width % n == 0)
                 job.compiler.spread(devices[:used])
                 driver = dataclasses.replace(make_driver(job.compiler), steps=steps)
+                place = files.path / f"lanes/{number}" if files else None
                 with stopping.deferred():
-                    _run(
-                        job,
-                        driver,
-                        results,
-                        keep_policies,
-                        files.path / f"lanes/{number}" if files else None,
-                    )
+                    _run(job, driver, results, keep_policies, place)
         except (InputError, KeyboardInterrupt):
             if files and results.metrics and not (files.path / "results.csv").exists():
                 results.runs(layout, policy)._save(files.path)

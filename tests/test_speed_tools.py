@@ -1,0 +1,57 @@
+"""The benchmark at a tiny size, and the trace that --profile writes."""
+
+import gzip
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+import tiny
+
+from jaxrl_llm.cli import main
+
+EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+
+
+def test_the_benchmark_runs_on_random_weights_in_bfloat16():
+    command = [EXPERIMENTS / "benchmark.py", "tiny", "--systems", "jaxrl_llm", "--steps", "2"]
+    said = subprocess.check_output(
+        [sys.executable, *command], text=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    )
+    assert re.search(r"jaxrl_llm: [\d.]+ s a step .* Responses of 8 tokens", said)
+    assert re.search(r"update \d+% of the arithmetic", said)
+
+
+def test_the_benchmarks_arithmetic_is_the_compilers(monkeypatch, tmp_path):
+    """One layer, since the compiler counts a loop's body once."""
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    import workloads
+
+    from jaxrl_llm import Rollout, policies
+
+    monkeypatch.setitem(workloads.SHAPES, "wide", (512, 256, 1024, 1, 4, 2))
+    folder, work = workloads.model_folder("wide", tmp_path), workloads.Workload("", 1, 4, 40, 16)
+    tokens = jax.numpy.ones((1, 4, 16), int)
+    rollout = Rollout(tiny.prompts([1] * 40), tokens, tokens > 0, None, None)
+    compiled = tiny.score.lower(policies.language_model(folder), rollout).cost_analysis()
+    need = workloads.Arithmetic.of(work, folder, [40], 16)
+    assert need.forward_flops == pytest.approx(compiled["flops"], rel=0.03)
+
+
+def test_profile_traces_the_second_step_and_changes_nothing(tmp_path):
+    for name, flags in (("plain", []), ("traced", ["--profile"])):
+        words = ["train", "--task", "bandit", "--steps", "30", "--mesh", "data=1", *flags]
+        assert main([*words, "--out", str(tmp_path / name)]) == 0
+    plain, traced = (
+        [tiny.untimed(json.loads(x)) for x in (path / "metrics.jsonl").read_text().splitlines()]
+        for path in (tmp_path / "plain", tmp_path / "traced")
+    )
+    assert plain == traced
+    (trace,) = tmp_path.glob("*/profile/plugins/profile/*/*.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert any(x.get("args", {}).get("hlo_module") == "jit_run" for x in events)
+    assert not any("backend_compile" in x.get("name", "") for x in events)
