@@ -16,7 +16,7 @@ from jaxrl_llm.models import attention, layout
 from jaxrl_llm.models.packing import Packing
 from jaxrl_llm.policies import language
 from jaxrl_llm.sampling import choice, generate, softmax
-from jaxrl_llm.training import batches, step
+from jaxrl_llm.training import batches, reference, step
 from jaxrl_llm.training.settings import Settings
 
 PROMPTS = tiny.prompts([3, 4, 5], [6], [7, 8], range(1, 9))
@@ -95,6 +95,14 @@ def test_a_pass_is_as_small_as_it_can_be_and_a_tied_group_runs_only_if_a_term_ne
     take_step(method, policy, rollout._replace(mask=mask), 2)
     jax.effects_barrier()
     assert run == passes
+
+
+def test_a_lone_pass_stays_inside_the_loops_that_choose_its_size(monkeypatch, policy, rollout):
+    monkeypatch.setattr(language, "_PACKED_WORK", 0)
+    settings = Settings.alone(methods.grpo())
+    program = jax.jit(reference.logp_of, static_argnums=2).lower(policy, rollout, settings)
+    inside, always_run = program.compile().as_text().split("\nENTRY ")
+    assert ("dot_general" in inside, "dot_general" in always_run) == (True, False)
 
 
 def test_a_term_of_ones_own_is_skipped_only_on_its_promise(policy, rollout):

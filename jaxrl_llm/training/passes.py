@@ -81,8 +81,10 @@ def each_pass(
     passes = rows.take(order)
 
     def one(sized: Policy, i: Array, carry: tuple[T, Outputs]) -> tuple[T, Outputs]:
-        part = layout.by_prompt(jax.tree.map(lambda x: x[i], passes))
-        total, outputs = function(sized, carry[0], part)
+        rollout, extras = jax.tree.map(lambda x: x[i], passes)
+        # A lone pass must depend on i too, or the compiler lifts it out of every size's loop.
+        rollout = rollout._replace(mask=rollout.mask & (i < len(order)))
+        total, outputs = function(sized, carry[0], layout.by_prompt(Batch(rollout, extras)))
         return total, {name: x.at[i].set(outputs[name]) for name, x in carry[1].items()}
 
     start: Array | int = 0
