@@ -62,3 +62,7 @@ if __name__ == "__main__":
         evaluate(policy(), task(), samples=2, out="evaluation").scores["avg@2"].mean
     )
     Path("expected.json").write_text(json.dumps(wanted) + "\n")
+    for marker in Path().rglob("commit_success.txt"):  # orbax notes the absolute path in these
+        marker.write_text("\n")
+    for lock in Path().rglob(".lock"):
+        lock.unlink()

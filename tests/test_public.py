@@ -48,9 +48,12 @@ def flags(command):
     said, wide = io.StringIO(), mock.patch.dict(os.environ, COLUMNS="1000")
     with wide, contextlib.redirect_stdout(said), contextlib.suppress(SystemExit):
         cli.main([command, "--help"])
-    for flag in re.findall(r"(?m)^│ (--[a-z-]+(?:, --[a-z-]+)?)", said.getvalue()):
-        yield f"jaxrl-llm {command} {flag}"
+    listed = re.findall(r"--[a-z-]+", said.getvalue())
     for field in dataclasses.fields(cli._COMMANDS[command]):
+        name = field.name.replace("_", "-")
+        yield from (
+            f"jaxrl-llm {command} {x}" for x in (f"--{name}", f"--no-{name}") if x in listed
+        )
         if field.default not in (None, dataclasses.MISSING):
             yield f"jaxrl-llm {command}: {field.name} is {field.default!r} by default"
 

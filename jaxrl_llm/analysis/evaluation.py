@@ -180,7 +180,7 @@ def evaluate(
     """
     check(samples, batch, seed)
     require(isinstance(task, TextTask), f"task must be a TextTask, not a {type(task).__name__}.")
-    task, problems = task.for_held_out(), task.held_out or task.rows
+    task, problems = task._for_held_out(), task.held_out or task.rows
     data, outputs = Encoded(task, problems, policy), _baseline(baseline, judge, problems)
     notes = [*task.notes]
     if data.dropped:

@@ -67,7 +67,7 @@ class TextTask:
         if self.rewards is None:
             object.__setattr__(self, "rewards", default_rewards(self.rows))
         require(
-            not callable(self.rewards) and (self.rewards or self.has_responses),
+            not callable(self.rewards) and (self.rewards or self._has_responses),
             "rewards must be a list of one or more functions. It may be empty only if every row "
             "has chosen or completion.",
         )
@@ -80,7 +80,7 @@ class TextTask:
                 calling.check_signature(function, columns)
 
     @property
-    def has_responses(self) -> bool:
+    def _has_responses(self) -> bool:
         """Whether every row brings a response to learn from: `chosen` or `completion`."""
         return all("chosen" in row or "completion" in row for row in self.rows)
 
@@ -88,7 +88,7 @@ class TextTask:
     def reward_names(self) -> tuple[str, ...]:
         return calling.names_of(self.rewards) or ("preferred",)
 
-    def for_held_out(self) -> "TextTask":
+    def _for_held_out(self) -> "TextTask":
         """The task to render held-out prompts with."""
         same = self.held_out_chat is None or not self.held_out
         return self if same else dataclasses.replace(self, chat=bool(self.held_out_chat))

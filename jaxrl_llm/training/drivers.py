@@ -67,7 +67,7 @@ def drivers_for(
         assert isinstance(task, TextTask)
         if not (rows := task.held_out if held_out else task.rows):
             return None
-        own = task.for_held_out() if held_out else task
+        own = task._for_held_out() if held_out else task
         data = (
             Encoded(own, rows, policy, traces) if task.rewards else Given(own, rows, policy, paired)
         )
