@@ -188,16 +188,20 @@ def test_the_samplers_scores_span_its_blocks():
     assert_close(scores, softmax.categorical_scores(logits[..., :300], tokens))
 
 
-def test_packing_suits_experts_adapters_and_bfloat16(rollout):
-    config = dataclasses.replace(tiny.CONFIG, layers=1, experts=4, active_experts=2)
-    policy = tiny.language_model(config, 5, dtype="bfloat16").with_lora(2)
+@pytest.mark.parametrize(
+    ("experts", "dtype", "tolerance"), [(4, "float32", 1e-4), (0, "bfloat16", 0.02)]
+)
+def test_packing_suits_experts_adapters_and_bfloat16(rollout, experts, dtype, tolerance):
+    config = dataclasses.replace(tiny.CONFIG, layers=1, experts=experts, active_experts=2)
+    policy = tiny.language_model(config, 5, dtype=dtype).with_lora(2)
 
     def scores_and_gradient(policy):
         scores, backward = jax.vjp(lambda x: policy.replace(params=x).score(rollout), policy.params)
         return scores, backward(scores)
 
     packed, plain = map(jax.jit(scores_and_gradient), (policy.replace(_capacity=300), policy))
-    assert_close(packed, plain, 0.02)
+    for got, wanted in zip(*map(jax.tree.leaves, (packed, plain)), strict=True):
+        assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max()
 
 
 def test_attention_in_causal_blocks_is_attention_on_each_whole_sequence(monkeypatch):

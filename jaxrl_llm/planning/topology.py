@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 import jax
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from jaxrl_llm.errors import InputError, require
@@ -16,6 +17,7 @@ _USABLE = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
     "TPU_ACCELERATOR_TYPE": "v5litepod-16",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
@@ -39,6 +41,9 @@ def find(name: str) -> Slice:
         'A plan needs the TPU compiler, though no TPU. On Linux, run: pip install "jax[tpu]"',
     )
     os.environ.update(_OFFLINE)
+    # Only on a TPU does JAX 0.12 write its kernels in a format that its own libtpu can read.
+    if hasattr(cloud_tpu_init, "is_libtpu_at_least"):
+        cloud_tpu_init.running_in_cloud_tpu_vm = True
     jax.config.update("jax_platforms", "cpu")
     try:
         devices = topologies.get_topology_desc(name, "tpu").devices
