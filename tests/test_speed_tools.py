@@ -51,7 +51,7 @@ def test_profile_traces_the_second_step_and_changes_nothing(tmp_path):
         for path in (tmp_path / "plain", tmp_path / "traced")
     )
     assert plain == traced
-    (trace,) = tmp_path.glob("*/profile/plugins/profile/*/*.json.gz")
+    (trace,) = tmp_path.glob("*/profile/plugins/profile/*/perfetto_trace.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert any(x.get("args", {}).get("hlo_module") == "jit_run" for x in events)
     assert not any("backend_compile" in x.get("name", "") for x in events)

@@ -114,7 +114,7 @@ def language_model(
         attention: The kernel for prompts and training passes. In bfloat16 the default is "splash"
             on a TPU and "cudnn" on an NVIDIA GPU from Ampere on. "plain" is not fused.
         shapes: "fitted" compiles the sampler and the update at several sizes, to skip padding and
-            finished responses. "fixed", the default on a TPU, compiles about four times sooner.
+            finished responses. "fixed", the default on a TPU, compiles about three times sooner.
             The results are the same.
         lora_rank: Train LoRA adapters of this rank and leave the weights frozen.
         lora_alpha: See `LanguageModel.with_lora`.

@@ -55,8 +55,9 @@ def _profiling(record: Record, progress: Progress) -> Any:
     options.python_tracer_level = 0
     assert record.path
     place = record.path / "profile"
-    progress.say(f"Tracing this step into {place}. Open its .json.gz at https://ui.perfetto.dev")
-    return jax.profiler.trace(place, profiler_options=options)
+    progress.say(f"Tracing this step into {place}, for Perfetto or XProf.")
+    alone = jax.process_count() == 1  # JAX converts only a lone host's trace
+    return jax.profiler.trace(place, create_perfetto_trace=alone, profiler_options=options)
 
 
 def loop(driver: Driver, state: State, record: Record, schedule: Schedule, profile: bool) -> State:
