@@ -471,3 +471,10 @@ def test_the_command_is_light_and_survives_a_closed_pipe(save):
         process.stdout.close()
         assert process.stderr.read() == "data.jsonl: 5,000 rows in all.\n"
     assert process.returncode == 0
+
+
+def test_a_spreadsheets_total_is_not_a_prompt(tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\nTotal of 1 and 1?,2\nTotal,2\n")
+    table = data.load(tmp_path / "sums.csv")
+    assert [row["prompt"] for row in table.rows] == ["Total of 1 and 1?"]
+    assert table.dropped == {"a table's footer for a prompt": [3]}

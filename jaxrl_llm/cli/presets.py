@@ -29,7 +29,8 @@ _BPCO = {"method": "bpco", "prompts": 1024, "max_prompt_tokens": 1024, "max_new_
 _BPCO |= {"steps": 500, "set": ["critic_lr=5e-6", "critic_warmup=15"]}
 
 # The paper ranks with ArmoRM, which needs code of its own. The batch and the rate are ours.
-_BVPO = {"method": "bvpo", "data": "HuggingFaceH4/ultrafeedback_binarized", "split": "train_prefs"}
+_BVPO: dict[str, Any] = {"method": "bvpo"}
+_BVPO |= {"data": "HuggingFaceH4/ultrafeedback_binarized", "split": "train_prefs"}
 _BVPO |= {"reward": ["model:Skywork/Skywork-Reward-Llama-3.1-8B-v0.2"], "max_new_tokens": 4096}
 _BVPO |= {"prompts": 128, "steps": 470, "lr": 5e-7}
 

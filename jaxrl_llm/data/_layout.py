@@ -17,6 +17,7 @@ _OTHERS = (
     *("prompt", "input", "system", "solution", "rubrics", "reward_model", "chosen", "rejected"),
     *("output_1", "output_2", "preference", "translation", "source", "reference"),
 )
+_FOOTER = re.compile(r"(?i)(grand )?totals?:?|```")
 _KNOWN = frozenset(_QUESTIONS + _DIALOGUES + _ANSWERS + _COMPLETIONS + _OTHERS)
 
 
@@ -174,6 +175,8 @@ class Layout:
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         row = self._exchange(record)
+        if isinstance(row["prompt"], str) and _FOOTER.fullmatch(row["prompt"].strip()):
+            raise _turns.Dropped("a table's footer for a prompt")
         if _turns.is_empty(row["prompt"]):
             if not self._for_grading:
                 raise _turns.Dropped("an empty prompt")
