@@ -262,7 +262,7 @@ def test_privileged_text_never_reaches_the_policy(model_folder, monkeypatch):
     rows = [{"prompt": f"Question {i}", "solution": "~~~~"} for i in range(8)]
     task = tasks.TextTask(rows, [low_ids])
     result = train(
-        "bpco", model, task, steps=30, lr=0.02, prompts=16, privileged="solution", **QUIET
+        "bpco", model, task, steps=60, lr=0.02, prompts=16, privileged="solution", **QUIET
     )
     assert [name for name, found in leaked.items() if found] == ["the critic"]
     assert {"the sampler", "the update"} < set(leaked)
