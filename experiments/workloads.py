@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.models import Config, export, hub, tensors
+from jaxrl_llm.policies.loading import read_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["river", "stone", "cloud", "green", "seven", "table", "light", "horse"]
@@ -91,7 +92,7 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def of(cls, work: Workload, folder: Path, prompts: list[int], length: float) -> "Arithmetic":
-        c = Config.from_hugging_face(hub.read_json(folder / "config.json"))
+        c = read_config(folder)
         s, new = np.array(prompts, float), work.group * length
         body = c.active_weights - c.vocab_size * c.width
         pairs = (s**2 / 2 + new * (s + length / 2)).sum()  # of a query and a key

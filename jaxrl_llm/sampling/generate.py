@@ -107,9 +107,11 @@ def generate(
         )
         tokens, (logp, entropy) = rows.unpack(choose(t, logits(hidden, head), rows))
         live = ~rollout.finished
-        new = {"tokens": tokens, "logp": logp, "entropy": entropy, "mask": live}
         rollout = rollout._replace(
-            **{name: getattr(rollout, name).at[..., t].set(x * live) for name, x in new.items()},
+            tokens=rollout.tokens.at[..., t].set(jnp.where(live, tokens, 0)),
+            logp=rollout.logp.at[..., t].set(jnp.where(live, logp, 0)),
+            entropy=rollout.entropy.at[..., t].set(jnp.where(live, entropy, 0)),
+            mask=rollout.mask.at[..., t].set(live),
             finished=rollout.finished | jnp.isin(tokens, jnp.array(stop_ids, jnp.int32)),
         )
         return _Progress(t + 1, tokens, rollout, caches, rows)
