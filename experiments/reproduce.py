@@ -10,10 +10,12 @@ from typing import Annotated
 
 import tyro
 from papers import jobs, small, table
-from papers.jobs import Job
+from papers.jobs import Job, Training
 
 from jaxrl_llm import cli
 from jaxrl_llm._paths import at
+from jaxrl_llm.cli import config
+from jaxrl_llm.cli.flags import Train
 from jaxrl_llm.cli.presets import PRESETS, Preset
 from jaxrl_llm.errors import InputError, require
 
@@ -39,7 +41,7 @@ class Reproduce:
     steps: int | None = None
     """Another number of steps."""
     train_flags: str = ""
-    """More flags for every run, as in --train-flags="--mesh fsdp=8 --micro-batch 2"."""
+    """Flags that amend every run's, as in --train-flags="--mesh fsdp=8 --micro-batch 2"."""
     judge: str | None = None
     """The judge for win rates, as for eval. Without one they are left out."""
     judge_url: str | None = None
@@ -61,7 +63,24 @@ def _presets(flags: Reproduce) -> dict[str, Preset]:
         flags.paper in (*PAPERS, *PRESETS),
         f"Unknown paper {flags.paper!r}. Use one of: {', '.join([*PAPERS, *PRESETS])}.",
     )
-    return {name: x for name, x in PRESETS.items() if f"{name}-".startswith(f"{flags.paper}-")}
+    if flags.paper in PRESETS:
+        return {flags.paper: PRESETS[flags.paper]}
+    return {name: x for name, x in PRESETS.items() if name.startswith(f"{flags.paper}-")}
+
+
+def _training(text: str) -> Training:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"Cannot read --train-flags: {error}. Check its quotes.") from None
+    values = config.changed(tyro.cli(Train, prog="--train-flags", args=words))
+    for name in ("method", "preset", "config", "model", "steps", "seed", "out"):
+        require(
+            name not in values,
+            f"--train-flags cannot set the {name}, which says where a run goes in the table. "
+            "Use this script's own --methods, --model, --steps, --seeds or --out.",
+        )
+    return Training(words, values)
 
 
 def _jobs(flags: Reproduce) -> dict[str, list[Job]]:
@@ -69,7 +88,7 @@ def _jobs(flags: Reproduce) -> dict[str, list[Job]]:
     for name, count in (("seeds", flags.seeds), ("steps", flags.steps)):
         require(count is None or count > 0, f"--{name} must be 1 or more, not {count}.")
     judge = {name: x for name in ("judge", "judge_url") if (x := getattr(flags, name))}
-    found = {}
+    found, training = {}, _training(flags.train_flags)
     for name, preset in _presets(flags).items():
         if flags.steps:
             preset = preset.but(steps=flags.steps)
@@ -78,13 +97,13 @@ def _jobs(flags: Reproduce) -> dict[str, list[Job]]:
         rows = jobs.rows(preset)
         require({*flags.methods} <= {*rows}, f"The methods of {name} are: {', '.join(rows)}.")
         methods = [x for x in rows if x in (flags.methods or rows)]
-        found[name] = jobs.jobs(preset, at(flags.out) / name, methods, flags.seeds, judge)
+        found[name] = jobs.jobs(preset, at(flags.out) / name, methods, flags.seeds, judge, training)
     return found
 
 
 def _run(job: Job, flags: Reproduce) -> int:
     """A large model's commands each get a process, which frees the devices and meets any hosts."""
-    for words in job.commands(shlex.split(flags.train_flags)):
+    for words in job.commands():
         print(f"jaxrl-llm {shlex.join(words)}", file=sys.stderr)
         command = [sys.executable, "-m", "jaxrl_llm", *words]
         if status := cli.main(words) if flags.small else _as_process(command):

@@ -81,6 +81,16 @@ def test_typed_data_replaces_the_whole_list_and_its_filter(monkeypatch, capsys):
     assert flags("where = 'level=3'", "plan --topology h100:8 --data x").where == ["level=3"]
 
 
+def test_a_file_of_ones_own_drops_the_flags_that_only_the_old_data_could_take(capsys):
+    Path("mine.jsonl").touch()
+    old = "data = 'a/b'\nsplit = 'prefs'\ndata_config = 'zh-en'\nreferences = 'ja.txt'"
+    got = flags(old, "train --data mine.jsonl")
+    assert (got.split, got.data_config, got.references) == (None, None, None)
+    assert "--split=prefs --data-config=zh-en --references=ja.txt is not" in capsys.readouterr().err
+    assert flags(old, "train --data c/d").split == "prefs"
+    assert flags(old, "train --data en.txt").references == "ja.txt"
+
+
 @pytest.mark.parametrize("data", ["a.csv", ["a.csv"], ["a.csv", "owner/name"]])
 def test_recorded_data_may_be_one_text_or_a_list(data):
     Path("a.csv").touch()

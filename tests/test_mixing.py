@@ -68,6 +68,7 @@ def test_two_layouts_mix_and_only_the_one_with_the_column_is_filtered(mix, where
     [
         ("n=3", "abc"),
         ({"n": 3.0}, "abc"),
+        ("n=3.0", "abc"),
         ({"n": range(3, 5), "meta.ok": True}, "ad"),
         ("meta.ok=false", "b"),
         (r"tags=x\,y", "c"),

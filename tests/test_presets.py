@@ -9,7 +9,7 @@ import pytest
 import tiny
 from tiny import assert_close
 
-from jaxrl_llm import InputError, advantages, methods
+from jaxrl_llm import InputError, advantages, data, methods
 from jaxrl_llm.cli import commands, main, presets
 from jaxrl_llm.run.identity import describe
 from jaxrl_llm.sweeps.grid import Grid
@@ -166,6 +166,19 @@ def test_a_preset_runs_shrunk(words, stand_ins, tmp_path):
     assert main(["train", *words, "--out", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "config.json").read_text())["settings"]["method"] == words[0]
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["generated_tokens"] > 0
+
+
+def test_the_files_that_a_preset_asks_for_load_under_those_names(tmp_path):
+    wanted = [
+        flags for x in presets.PRESETS.values() for flags in (x.shared, x.benchmarks[0].flags)
+    ]
+    pairs = {(flags["data"], flags["references"]) for flags in wanted if "references" in flags}
+    assert len(pairs) == 3
+    for source, references in pairs:
+        (tmp_path / source).write_text("I like cats.\n")
+        (tmp_path / references).write_text("私は猫が好きです。\n")
+        table = data.load(tmp_path / source, references=tmp_path / references, language="ja")
+        assert len(table.rows) == 1
 
 
 def test_flags_amend_a_preset(monkeypatch, capsys):

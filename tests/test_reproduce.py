@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import reproduce
 from papers import jobs, table
@@ -58,14 +60,37 @@ def test_jobs_resume_and_the_table_agrees_with_compare(model_folder, tmp_path, c
     assert wanted.settings["method"] == ("grpo", "mo-grpo")
     assert {*wanted.settings} == {"method", "kl_estimator", "divide_by_sqrt_k"}
 
+    other = shutil.copytree(model_folder, tmp_path / "other")
+    with pytest.raises(InputError, match="base/sentences was scored with the model"):
+        small("mo-grpo", other, tmp_path, options)
+
+
+def test_train_flags_replace_the_presets_and_reach_the_evaluations(monkeypatch, tmp_path):
+    started, typed = [], "--reward marked-math --reward think-answer-format --system 'Use tags'"
+    monkeypatch.setattr(reproduce, "_as_process", lambda x: started.append(_parse(x[3:])))
+    for job in (0, 1):
+        words = ["bnpo-1.5b", "--job", str(job), "--out", str(tmp_path)]
+        reproduce.main([*words, f"--train-flags={typed} --set warmup_steps=3"])
+    assert {x.system for x in started} == {"Use tags"}
+    (run,) = (x for x in started if hasattr(x, "steps"))
+    assert (run.reward, run.set) == (["marked-math", "think-answer-format"], ["warmup_steps=3"])
+
+
+def test_one_right_sample_on_a_hard_benchmark_proves_little():
+    scores, column = pd.DataFrame([[1 / 32] + [0.0] * 29]), table.Column("AIME", "avg@32")
+    cell = table._cell([scores], column.score, table._reach({"base": {column: scores}}, [column]))
+    assert float(cell.partition("±")[2]) > 5  # Wilson's interval reaches 10.4
+
 
 def test_every_full_size_command_parses_and_every_published_figure_has_its_cell(tmp_path):
     for name, preset in PRESETS.items():
-        every = jobs.jobs(preset, at(tmp_path), jobs.rows(preset), 1, {"judge": "j"})
+        every = jobs.jobs(
+            preset, at(tmp_path), jobs.rows(preset), 1, {"judge": "j"}, jobs.Training([], {})
+        )
         shown = table.shown(name, every)
         figures = [x for row in table.published(name).values() for x in row.values()]
         assert sorted(map(float, re.findall(r"\[([\d.]+)\]", shown))) == sorted(figures)
-        commands = list(every[-1].commands([]))
+        commands = list(every[-1].commands())
         assert len(commands) == 1 + sum(bool(x.flags) for x in preset.benchmarks)
         assert all(_parse(words).out for words in commands[:3])
 
@@ -90,6 +115,9 @@ def test_a_printed_job_runs_its_own_commands_and_stops_at_a_failure(monkeypatch,
         ("dcpo --methods rloo", "are: dcpo, grpo, dapo, gspo"),
         ("dcpo --seeds 0", "1 or more"),
         ("dcpo-7b --job 13", "from 0 to 12"),
+        ("bpco-30b --seeds 1 --job 5", "from 0 to 4"),
+        ("dcpo --train-flags=--system=Let's", "Check its quotes"),
+        ("dcpo --train-flags=--steps=5", "cannot set the steps"),
     ],
 )
 def test_bad_flags_are_refused(line, message):
@@ -100,7 +128,7 @@ def test_bad_flags_are_refused(line, message):
 def test_the_mean_over_benchmarks_has_the_interval_of_a_stratified_sample():
     rng = np.random.default_rng(0)
     large, few = rng.normal(70, 10, (1, 5000)), rng.normal(10, 30, (1, 1000))
-    mean, half = table.mean_of([large, few])
+    mean, half = table.mean_of([large, few], 200)
     assert mean == pytest.approx((large.mean() + few.mean()) / 2)
     assert half == pytest.approx(1.96 * np.hypot(*map(stats.sem, (large[0], few[0]))) / 2, rel=0.05)
 
@@ -110,6 +138,7 @@ def test_that_interval_covers_when_seeds_move_all_benchmarks_together():
     for _ in range(2000):
         luck = rng.normal(0, 0.05, (5, 1))
         chances = [rng.uniform(0.2, 0.8, 500), rng.uniform(0.15, 0.35, 30)]
-        mean, half = table.mean_of([rng.binomial(16, (x + luck).clip(0, 1)) / 16 for x in chances])
+        shares = [rng.binomial(16, (x + luck).clip(0, 1)) / 16 for x in chances]
+        mean, half = table.mean_of(shares, 1)
         covered += abs(mean - 0.375) < half
     assert 0.935 < covered / 2000 < 0.965

@@ -60,11 +60,12 @@ def read(jobs: Sequence[Job]) -> dict[str, dict[Column, Scores]]:
     }
 
 
-def mean_of(benchmarks: Sequence[np.ndarray]) -> tuple[float, float | None]:
+def mean_of(benchmarks: Sequence[np.ndarray], reach: float) -> tuple[float, float | None]:
     """The mean over benchmarks, each `[seeds, problems]`, and half its 95% interval if it has one.
 
     The benchmarks count equally and share their seeds. So they are joined into one, in which a
     problem's distance from its benchmark's mean is scaled by how much that problem counts.
+    `reach` is how far apart two scores can be, which matters when nearly all are the same.
     """
     mean = float(np.mean([x.mean() for x in benchmarks]))
     problems = sum(x.shape[1] for x in benchmarks)
@@ -73,18 +74,24 @@ def mean_of(benchmarks: Sequence[np.ndarray]) -> tuple[float, float | None]:
     )
     if joined.size == 1:
         return mean, None
-    reach = max(float(np.ptp(x)) for x in benchmarks)
     return mean, intervals.over_seeds_and_problems([joined], reach).interval[1] - mean
 
 
-def _cell(parts: Sequence[Scores | None], score: str, sign: str = "") -> str:
+def _reach(found: Mapping[str, Mapping[Column, Scores]], parts: Sequence[Column]) -> float:
+    """A share can be anything from 0 to 1. Another score has the range that any method shows."""
+    tables = [own[part] for own in found.values() for part in parts if part in own]
+    values = [x for table in tables for x in table.to_numpy(float).ravel() if not math.isnan(x)]
+    return 1.0 if parts[0].score in _IN_PERCENT or not values else max(values) - min(values)
+
+
+def _cell(parts: Sequence[Scores | None], score: str, reach: float, sign: str = "") -> str:
     """The mean of these benchmarks, over the seeds that have them all."""
     known = [x.dropna(how="all").dropna(axis=1) for x in parts if x is not None]
     seeds = sorted(set.intersection(*({*x.index} for x in known))) if known else []
     if len(known) < len(parts) or not seeds or any(x.empty for x in known):
         return "-"
     scale, digits = (100, 1) if score in _IN_PERCENT else (1, 3)
-    mean, half = mean_of([x.loc[seeds].to_numpy(float) for x in known])
+    mean, half = mean_of([x.loc[seeds].to_numpy(float) for x in known], reach)
     text = f"{scale * mean:{sign}.{digits}f}"
     return text if half is None else f"{text} ± {scale * half:.{digits}f}"
 
@@ -109,12 +116,15 @@ def shown(name: str, jobs: Sequence[Job]) -> str:
     for method, scores in found.items():
         table[method]["seeds"] = str(min(map(len, scores.values()), default=0))
         for column, parts in columns.items():
-            cell = _cell([scores.get(part) for part in parts], column.score)
+            reach = _reach(found, parts)
+            cell = _cell([scores.get(part) for part in parts], column.score, reach)
             figure = theirs.get(method, {}).get(str(column))
             table[method][str(column)] = cell if figure is None else f"{cell} [{figure}]"
             if method in baselines:
                 differences = [_difference(found[own], scores, part) for part in parts]
-                gaps[f"{own} - {method}"][str(column)] = _cell(differences, column.score, "+")
+                gaps[f"{own} - {method}"][str(column)] = _cell(
+                    differences, column.score, reach, "+"
+                )
     lines = [
         f"{name}: ours ± a 95% interval over seeds and problems [the paper's]",
         pd.DataFrame(table).to_string(),

@@ -42,14 +42,15 @@ def _defaults(command: type) -> Saved:
     }
 
 
-def _changed(flags: Common) -> Saved:
+def changed(flags: Common) -> Saved:
+    """The flags that do not have their default values."""
     defaults = _defaults(type(flags))
     return {name: getattr(flags, name) for name, x in defaults.items() if getattr(flags, name) != x}
 
 
 def amended(flags: Common, words: Sequence[str], parse: Callable[[Sequence[str]], Any]) -> Common:
     """The command `words`, which alone gave `flags`, on top of its config and its preset."""
-    typed, saved = _changed(flags), Saved()
+    typed, saved = changed(flags), Saved()
     if isinstance(flags, Sweep) and "grpo" in words:  # the default, and yet it was typed
         typed["methods"] = flags.methods
     if flags.config:
@@ -61,12 +62,12 @@ def amended(flags: Common, words: Sequence[str], parse: Callable[[Sequence[str]]
         # The method that was named may be one of the paper's baselines, and the preset knows which.
         typed.pop("method", None)
         saved.pop("method", None)
-        earlier = _not_replaced(preset, saved)
+        earlier = not_replaced(preset, saved)
         saved = earlier | saved | {"set": [*earlier.get("set", []), *saved.get("set", [])]}
     if not saved:
         return flags
 
-    saved = _not_replaced(saved, typed)
+    saved = not_replaced(saved, typed)
     methods = {name: saved.pop(name) for name in ("method", "methods") if name in saved}
     # Of a flag that is given twice the later one counts, so the typed ones go last.
     merged: Common = parse([words[0], *_as_words(saved), *words[1:]])
@@ -77,7 +78,17 @@ def _name_in(assignment: str) -> str:
     return assignment.partition("=")[0].strip().replace("-", "_")
 
 
-def _not_replaced(earlier: Saved, later: Saved) -> Saved:
+def _of_old_data(later: Saved) -> list[str]:
+    """The flags that go when the data is replaced: its filter, and any that the new cannot take."""
+    sources, names = [at(source) for source in later.get("data", [])], ["where"]
+    if all(source.is_file() for source in sources):
+        names += ["split", "data_config"]
+    if not any(".txt" in source.name.lower() for source in sources):
+        names.append("references")
+    return names
+
+
+def not_replaced(earlier: Saved, later: Saved) -> Saved:
     """What remains of `earlier` flags. `--lr`, `--set lr=` and `--grid lr=` replace each other."""
     assignments = [*later.get("set", [])]
     for axes in later.get("grid", []):
@@ -85,9 +96,11 @@ def _not_replaced(earlier: Saved, later: Saved) -> Saved:
     replaced = {*later, *map(_name_in, assignments)} - {*_ASSIGNMENTS}
     if replaced & {"data", "task"}:
         replaced |= {"data", "task"}
-        if earlier.get("data") and earlier.get("where") and "where" not in replaced:
-            replaced.add("where")
-            unused = shlex.join(_as_words({"where": earlier["where"]}))
+        stale = {name: earlier[name] for name in _of_old_data(later) if earlier.get(name)}
+        stale = {name: x for name, x in stale.items() if name not in replaced}
+        if earlier.get("data") and stale:
+            replaced |= {*stale}
+            unused = shlex.join(_as_words(stale))
             note = f"Note: {unused} is not used, since the data that it was for is replaced."
             print(printable(note), file=sys.stderr)
     kept = {name: value for name, value in earlier.items() if name not in replaced}
@@ -207,7 +220,7 @@ def _absolute(text: str) -> str:
 
 def recorded(flags: Common) -> Saved:
     """The flags to keep in config.json, so that `--config` repeats the command from any folder."""
-    saved = {name: x for name, x in _changed(flags).items() if name not in _NOT_RECORDED}
+    saved = {name: x for name, x in changed(flags).items() if name not in _NOT_RECORDED}
     if "grid" in saved:
         saved["grid"] = [axis for axes in saved["grid"] for axis in axes]
     for name in {*saved} & {*PATHS}:

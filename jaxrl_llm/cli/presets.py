@@ -117,16 +117,21 @@ _DCPO = Preset(
 _MO_METHODS = {"mo-grpo": {}, "grpo": _set("ddof=0"), "dr-grpo": _set("kl_coef=0.04")}
 _MO_TRANSLATORS = _MO_METHODS | {"dr-grpo": _set("kl_coef=0.04", "aggregation=seq_mean_token_mean")}
 _LOGGED = [Benchmark("training", {}, {"reward": "reward"})]
-# The prompts and steps are ours. The paper makes three passes over its data.
+# The prompts, steps and length are ours. The paper makes three passes over its data.
 _MO_TEXT = {"group": 8, "temperature": 0.7, "lr": 2e-6, "prompts": 16, "steps": 1000}
-_MO_TEXT |= _set("b2=0.99", "weight_decay=0.1")
+_MO_TEXT |= _set("b2=0.99", "weight_decay=0.1", max_new_tokens=256)
+
+
+def _parallel(name: str, language: str) -> Flags:
+    """Two files with a sentence on each line: in English, and translated."""
+    stem = f"{name}.en-{language}"
+    return {"data": f"{stem}.en.txt", "references": f"{stem}.{language}.txt"}
 
 
 def _translation(language: str, readability: str, data: Flags) -> Preset:
     """BLEU stands in for BLEURT, which needs code of its own. You supply the test files."""
     rewards = ["bleu", readability]
-    test = {"data": f"wmt24.en-{language}.en", "references": f"wmt24.en-{language}.{language}"}
-    test |= {"language": language}
+    test = _parallel("wmt24", language) | {"language": language}
     scores = {"BLEU": "objective/bleu", readability: f"objective/{readability}"}
     scores |= {"wrong language": "objective/wrong_language"}
     graded = test | {"reward": [*rewards, "wrong-language"]}
@@ -140,9 +145,9 @@ def _translation(language: str, readability: str, data: Flags) -> Preset:
     )
 
 
-_JAPANESE = _translation(
-    "ja", "jreadability", {"data": "wmt21-23.en-ja.en", "references": "wmt21-23.en-ja.ja"}
-).but(system="Translate the following English into easily readable Japanese.")
+_JAPANESE = _translation("ja", "jreadability", _parallel("wmt21-23", "ja")).but(
+    system="Translate the following English into easily readable Japanese."
+)
 # The paper trains on WMT21 to 23, with TRank for readability.
 _CHINESE = _translation(
     "zh", "readability", {"data": "wmt/wmt19", "data_config": "zh-en", "split": "validation"}

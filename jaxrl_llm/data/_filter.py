@@ -22,7 +22,8 @@ def _text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, float):
         return _golds.gold(value)
-    return "" if value is None or value is _ABSENT else str(value).strip()
+    text = "" if value is None or value is _ABSENT else str(value).strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def _texts(value: Any) -> list[str]:

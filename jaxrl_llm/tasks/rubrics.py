@@ -1,6 +1,7 @@
 """Split a rubric that is written as text, as OpenRubrics' are, into criteria for the judge."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ NOTE = (
     "that those tagged [Principle] together weigh as much as the others together."
 )
 # An item starts a line, or follows a tag such as [Hard Rule] at the end of the one before.
-_NUMBER = re.compile(r"(?m)(?:^ ?|(?<=[a-z]\]) +)\d+[.)]\s+")
+_NUMBER = re.compile(r"(?m)(?:^ ?|(?<=[A-Za-z]\]) +)\d+[.)]\s+")
 _BULLET = re.compile(r"(?m)^[-*•]\s+")
 
 
@@ -30,7 +31,9 @@ def _criteria(text: str) -> list[Any]:
     """Any words before the first item lead into each one. Text with no list is one criterion."""
     if isinstance(listed := from_json(text), list):
         return listed
-    lead, *items = (_NUMBER if _NUMBER.search(text) else _BULLET).split(text)
+    text = textwrap.dedent(text)
+    # The kind of marker that comes first lists the criteria. The other lists their details.
+    lead, *items = min(_NUMBER.split(text), _BULLET.split(text), key=lambda parts: len(parts[0]))
     whole = [f"{lead.strip()} {item}".strip() for item in items if item.strip()] or [text.strip()]
     return _weighted([criterion for criterion in whole if criterion])
 
