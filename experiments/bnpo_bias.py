@@ -1,7 +1,8 @@
 """Is BNPO's lower variance a better gradient, or only a shorter and turned one?"""
 
 import numpy as np
-from study import HIGH_RATES, Study, compare, run
+from study import Study, compare, run
+from tuning import HIGH_RATES, tuned
 
 from jaxrl_llm import exact_gradient, methods, tasks
 
@@ -37,7 +38,7 @@ def main(study: Study) -> None:
     }
     task = tasks.questions(256, a=2, b=5, held_out=256)
     options = {"steps": 100, "prompts": 16, "group": 16, "rates": HIGH_RATES}
-    compare(study.tuned(variants, task.policy(), task, **options), axes=gaps)
+    compare(tuned(study, variants, task.policy(), task, **options), axes=gaps)
 
 
 if __name__ == "__main__":

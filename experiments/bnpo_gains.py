@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from study import HELD_OUT, HIGH_RATES, Study, compare, final, run
+from study import HELD_OUT, Study, compare, final, run
+from tuning import HIGH_RATES, tuned
 
 from jaxrl_llm import Rollout, methods, sweep, tasks
 from jaxrl_llm.tasks.quiz import Questions
@@ -33,10 +34,11 @@ def main(study: Study) -> None:
     gaps, parts = study.panels(2)
     task, sizes = tasks.questions(256, held_out=256), {"prompts": 32, "group": 16}
     rivals = {"grpo": methods.grpo(kl_coef=0), "bnpo": methods.bnpo(warmup_steps=0)}
-    rivals |= study.size(
-        {name: getattr(methods, name)() for name in ("rloo", "remax", "reinforce")}, {}
-    )
-    results = study.tuned(rivals, task.policy(), task, steps=100, rates=HIGH_RATES, **sizes)
+    others = {"rloo": methods.rloo(), "remax": methods.remax()}
+    # The paper's REINFORCE has a baseline. The one without shows whether noise matters here.
+    others |= {"reinforce": methods.reinforce(baseline=True), "no baseline": methods.reinforce()}
+    rivals |= study.size(others, {})
+    results = tuned(study, rivals, task.policy(), task, steps=100, rates=HIGH_RATES, **sizes)
     compare(results, axes=gaps)
     spread = 100 * float(final(results["bnpo"][HELD_OUT]).std(ddof=1))
     needed = 2 * (2.8 * spread / 0.3) ** 2  # 80% power at the 5% level, for independent runs
@@ -54,7 +56,8 @@ def main(study: Study) -> None:
     both = with_format(task)
     variants = {"rewards averaged": methods.bnpo(decompose=False), "decomposed": methods.bnpo()}
     compare(
-        study.tuned(variants, both.policy(), both, steps=100, rates=HIGH_RATES, **sizes), axes=parts
+        tuned(study, variants, both.policy(), both, steps=100, rates=HIGH_RATES, **sizes),
+        axes=parts,
     )
     gaps.set_title("Accuracy reward")
     parts.set_title("Accuracy and format rewards")

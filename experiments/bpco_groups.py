@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from study import HELD_OUT, RATES, Study, band, compare, run
+from study import HELD_OUT, Study, band, compare, run
+from tuning import RATES, searched, tuned
 
 from jaxrl_llm import Method, losses, methods, tasks
 
@@ -35,7 +36,8 @@ def main(study: Study) -> None:
     }
     results, rates = {}, RATES[:8]
     for name, privileged in study.size({"bpco": False, "bpco, privileged": True}, {}).items():
-        results |= study.searched(
+        results |= searched(
+            study,
             partial(critic_method, privileged=privileged),
             {name: {}},
             task.policy(),
@@ -45,7 +47,7 @@ def main(study: Study) -> None:
             **single,
         )
     for name, (method, steps) in list(rivals.items())[: study.size(None, 1)]:
-        results |= study.tuned({name: method}, task.policy(), task, steps=steps, rates=rates)
+        results |= tuned(study, {name: method}, task.policy(), task, steps=steps, rates=rates)
 
     compare(results, axes=gaps)
     for name, data in results.items():

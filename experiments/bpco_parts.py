@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import jax.numpy as jnp
 from jax import Array
-from study import HELD_OUT, RATES, Results, Study, compare, curves, final, run, shown
+from study import HELD_OUT, Results, Study, compare, curves, final, run, shown
+from tuning import RATES, searched
 
 from jaxrl_llm import Critic, Method, advantages, clipping, losses, tasks
 
@@ -91,14 +92,14 @@ def main(study: Study) -> None:
         for low, high in ((-1, 1), (-10, 10), (0, 0.5))
     }
     search = {"lr": RATES[1:8], "critic_lr": (0.003, 0.01, 0.03)}
-    searched = partial(
-        study.searched, policy=task.policy(), task=task, steps=100, search=search, metric=ACCURACY
+    best_of = partial(
+        searched, study, policy=task.policy(), task=task, steps=100, search=search, metric=ACCURACY
     )
-    results = searched(recipe, added | removed | steep | spans, tuning_seeds=4)
+    results = best_of(recipe, added | removed | steep | spans, tuning_seeds=4)
     results |= {"bpco": results["+ adaptive"], "no adaptive": results["+ raw"]}
     told = study.size({"+ privileged": having(*PARTS)}, {})
     if told:
-        results |= searched(partial(recipe, privileged=True), told, tuning_seeds=4)
+        results |= best_of(partial(recipe, privileged=True), told, tuning_seeds=4)
 
     def of(*names: str) -> Results:
         return {name: results[name] for name in names}

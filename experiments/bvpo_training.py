@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 from guessing import WITH_TRACE, WITHOUT_TRACE, guessing
 from study import Study, compare, final, interval, run, shown
+from tuning import searched
 
 from jaxrl_llm import methods
 
@@ -14,11 +15,11 @@ SEARCH = {"lr": (0.1, 0.3, 1.0, 3.0), "beta": (0.003, 0.02, 0.1)}
 
 
 def main(study: Study) -> None:
-    searched = partial(study.searched, steps=100, search=SEARCH, metric=WITH_TRACE, tuning_seeds=12)
+    best_of = partial(searched, study, steps=100, search=SEARCH, metric=WITH_TRACE, tuning_seeds=12)
     for need, (mixing, gaps) in zip(study.size(NEEDS, NEEDS[:1]), study.panels(2, 2), strict=False):
         print(f"Need {need}")
         problem, variants = guessing(need), {f"alpha {x:g}": {"alpha": x} for x in ALPHAS}
-        mixed = searched(methods.bvpo, variants, *problem, prompts=PROMPTS)
+        mixed = best_of(methods.bvpo, variants, *problem, prompts=PROMPTS)
         for metric, label in ((WITH_TRACE, "with a trace"), (WITHOUT_TRACE, "without")):
             scores = np.transpose([final(data[metric]) for data in mixed.values()])
             mixing.errorbar(ALPHAS, *interval(scores), fmt="o-", label=label)
@@ -34,7 +35,7 @@ def main(study: Study) -> None:
         if need == NEEDS[-1]:
             rivals["bvpo, short traces"] = (methods.bvpo, guessing(need, short=1), PROMPTS)
         for name, (recipe, own, prompts) in study.size(rivals, {}).items():
-            results |= searched(recipe, {name: {}}, *own, prompts=prompts)
+            results |= best_of(recipe, {name: {}}, *own, prompts=prompts)
         compare(results, WITH_TRACE, gaps)
         compare(results, WITHOUT_TRACE)
         gaps.set_title(f"Need {need}, answering with a trace")

@@ -1,6 +1,7 @@
 """SAS assumes that a prompt's rewards do not drift. What happens while the policy improves?"""
 
 from study import Study, compare, curves, run, shown
+from tuning import tuned
 
 from jaxrl_llm import methods, tasks
 
@@ -10,8 +11,8 @@ def main(study: Study) -> None:
     task = tasks.questions(64, length=3, held_out=256)
     policy, options = task.policy(), {"steps": 100, "prompts": 16}
     variants = {"no history": methods.dcpo(smoothing=False), "full history": methods.dcpo()}
-    results = study.tuned(variants, policy, task, **options)
-    windows = study.tuned({"": methods.dcpo}, policy, task, grid={"window": [2, 4, 8]}, **options)
+    results = tuned(study, variants, policy, task, **options)
+    windows = tuned(study, {"": methods.dcpo}, policy, task, grid={"window": [2, 4, 8]}, **options)
     results |= {f"window {size}": windows[""].sel(window=size) for size in (2, 4, 8)}
     curves(drift, results, "sas/drift")
     curves(bias, results, "advantage_mean")

@@ -2,6 +2,7 @@
 
 import numpy as np
 from study import Study, run
+from tuning import tuned
 
 from jaxrl_llm import methods, sweep, tasks
 
@@ -11,7 +12,7 @@ def main(study: Study) -> None:
     task, seeds = tasks.questions(256, a=1, b=4, length=4, held_out=1000), study.size(48, 6)
     policy = task.policy()
     rate = float(
-        study.tuned({"dcpo": methods.dcpo}, policy, task, steps=50, prompts=8)["dcpo"]["lr"]
+        tuned(study, {"dcpo": methods.dcpo}, policy, task, steps=50, prompts=8)["dcpo"]["lr"]
     )
     options = {"steps": study.size(50, 11), "prompts": 8, "progress": False}
     runs = sweep(methods.dcpo, policy, task, grid={"lr": [rate]}, seeds=seeds, **options)

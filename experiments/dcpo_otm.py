@@ -1,6 +1,7 @@
 """Is DCPO's "only token mean" anything more than a scale on GRPO's aggregation?"""
 
 from study import HELD_OUT, Study, compare, curves, run
+from tuning import tuned
 
 from jaxrl_llm import methods, tasks
 
@@ -13,7 +14,7 @@ def main(study: Study) -> None:
         for clipping, limit in (("unclipped", None), ("clipped at 1", 1.0))
         for name, otm in (("mean", False), ("OTM", True))
     }
-    results = study.tuned(variants, task.policy(), task, steps=100, prompts=16)
+    results = tuned(study, variants, task.policy(), task, steps=100, prompts=16)
     curves(learning, results, HELD_OUT)
     compare(results, axes=gaps)
     mean, otm = results["mean, unclipped"], results["OTM, unclipped"]

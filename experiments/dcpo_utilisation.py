@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from jax import Array
 from study import Study, band, compare, curves, run
+from tuning import tuned
 
 from jaxrl_llm import advantages, methods, sweep, tasks
 
@@ -36,7 +37,7 @@ def main(study: Study) -> None:
         "SAS": methods.dcpo(),
         "SAS, tied groups zeroed": dataclasses.replace(methods.dcpo(), advantage=control),
     }
-    results = study.tuned(variants, policy, task, steps=100, prompts=16, group=group)
+    results = tuned(study, variants, policy, task, steps=100, prompts=16, group=group)
     curves(used, results, "utilisation")
     compare(results, "utilisation")
     compare(results, axes=gaps)

@@ -1,6 +1,8 @@
 """MO-GRPO's bandit: 50 arms, and three rewards of very unequal noise."""
 
-from study import Study, compare, curves, run, shown
+import numpy as np
+from study import Study, compare, curves, final, run, shown
+from tuning import tuned
 
 from jaxrl_llm import methods, tasks
 
@@ -15,16 +17,26 @@ SET_UP = {"prompts": 1, "whole_run": True, "tuning_seeds": 24}
 
 
 def main(study: Study) -> None:
-    learning, gaps = study.panels(2)
-    task, metric = tasks.bandit(), "monitor/expected_reward"
-    options = {"steps": 5000, "rates": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), **SET_UP}
-    results = study.tuned(RIVALS, task.policy(), task, metric=metric, **options)
+    learning, gaps, stuck = study.panels(3)
+    task, metric, every_rate = tasks.bandit(), "monitor/expected_reward", {}
+    options = {"steps": 5000, "rates": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), "every_rate": every_rate}
+    results = tuned(study, RIVALS, task.policy(), task, metric=metric, **options, **SET_UP)
+    arms = np.sort(2.9 * task.means)
+    learning.axhline(arms[-1], color="grey", linestyle="--", label="the best arm")
+    learning.axhline(arms.mean(), color="grey", linestyle=":", label="any arm at random")
     curves(learning, results, metric)
     compare(results, metric, gaps)
-    learning.axhline(2.9 * task.means.max(), color="grey", linestyle=":")
-    print(f"The best arm gives {2.9 * task.means.max():.3f}.")
+    print(f"The best arm gives {arms[-1]:.3f}, the next {arms[-2]:.3f}, any {arms.mean():.3f}.")
     for name, data in results.items():
         print(f"{name}: mean over the whole run {shown(data[metric].mean('step'))}")
+    for name, data in every_rate.items():
+        ends = final(data[metric])
+        short = (ends < arms[-2:].mean()).sum("seed")
+        stuck.plot(data["lr"], short, "o-", label=name)
+        for lr in data["lr"].values:
+            gap = ends.sel(lr=lr) - final(every_rate["grpo"][metric].sel(lr=lr))
+            print(f"{name} at {lr:g}: {int(short.sel(lr=lr))} miss the best arm, gap {shown(gap)}")
+    stuck.set(xscale="log", xlabel="shared rate", ylabel="runs that miss the best arm")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from study import HELD_OUT, Study, compare, curves, run, shown
+from tuning import tuned
 
 from jaxrl_llm import Rollout, methods, tasks
 from jaxrl_llm.tasks.quiz import Questions
@@ -27,7 +28,7 @@ def main(study: Study) -> None:
         "bnpo": methods.bnpo(warmup_steps=0),
         "dr-grpo": methods.dr_grpo(),
     }
-    results = study.tuned(rivals, task.policy(), task, steps=100, prompts=8)
+    results = tuned(study, rivals, task.policy(), task, steps=100, prompts=8)
     curves(learning, results, HELD_OUT)
     curves(pull, results, "objective/noise/correlation")
     compare(results, axes=gaps)

@@ -1,29 +1,26 @@
-"""What the findings' scripts share: flags, learning-rate tuning, tables and plots."""
+"""What the findings' scripts share: flags, intervals, tables of results and plots."""
 
 import dataclasses
 import inspect
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import io
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 import tyro
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
-from jaxrl_llm import Method, sweep
-from jaxrl_llm.recipes import configure
+from jaxrl_llm._formats import replace_file
 
 T = TypeVar("T")
 Results = dict[str, xr.Dataset]
-# Steps of 1.5: on a coarser grid, the distance from the best rate outweighs the methods' gaps.
-RATES = (0.013, 0.02, 0.03, 0.045, 0.07, 0.1, 0.15, 0.22, 0.33, 0.5)
-HIGH_RATES = (0.07, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75, 1.1, 1.7, 2.5)  # for large rollouts
+Row = Mapping[str, Any]
 HELD_OUT = "monitor/held_out"
-_POINTS_PER_COMPILE = 32  # running this many on every seed costs about one more compilation
 
 
 def interval(values: Any) -> tuple[Any, Any]:
@@ -82,6 +79,12 @@ class Study:
     """Run a few steps and seeds, only to show that the script works."""
     out: Path = Path("docs/plots")
     """The folder for the plot."""
+    results: Path = Path(__file__).parent / "results"
+    """Where the long studies keep their tables. Name an empty folder to measure again."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """For the studies on a language model. Another one needs its own --results and --runs."""
+    runs: Path = Path("runs/studies")
+    """Where those studies keep the checkpoints that they start from."""
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
@@ -94,92 +97,41 @@ class Study:
         self.figure = Figure(figsize=(4.2 * count + 0.6, 3.3 * rows), layout="constrained")
         return self.figure.subplots(rows, count)
 
-    def tuned(
-        self,
-        methods: Mapping[str, Any],
-        policy: Any,
-        task: Any,
-        *,
-        steps: int,
-        metric: str = HELD_OUT,
-        rates: Sequence[float] = RATES,
-        whole_run: bool = False,
-        tuning_seeds: int = 6,
-        grid: Mapping[str, Sequence[Any]] | None = None,
-        **options: Any,
-    ) -> Results:
-        """Each method's metrics at its best learning rate, which is chosen on other seeds.
+    def table(
+        self, name: str, measure: Callable[..., Iterable[Row]], cases: Iterable[Row]
+    ) -> pd.DataFrame:
+        """The rows of `measure(**case)` for every case, with the case's values as columns.
 
-        The best has the highest final `metric`, or with `whole_run` the highest mean, which suits
-        a task that many rates finish. With a `grid`, every point of it gets its own rate.
+        The table is saved after each case, and a case that it holds is not measured again. So a
+        study resumes, and a finished one only redraws. With `quick`, nothing is read or saved.
         """
-        results, tuning = {}, self.size(tuning_seeds, 1)
-        for name, method in methods.items():
-            runs = sweep(
-                method,
-                policy,
-                task,
-                steps=self.size(steps, 11),
-                grid={**(grid or {}), "lr": self.size(rates, rates[1:3])},
-                seeds=self.seeds + tuning,
-                keep_policies=False,
-                progress=False,
-                **options,
-            ).metrics
-            score = runs[metric].mean("step") if whole_run else final(runs[metric])
-            best = score.isel(seed=slice(-tuning, None)).mean("seed").argmax("lr")
-            results[name] = runs.isel(seed=slice(self.seeds), lr=best)
-            if not self.quick and np.isin(np.asarray(best), [0, len(rates) - 1]).any():
-                print(f"Warning: the best rate for {name} is at an end of {rates}.")
-            if results[name]["diverged"].any():
-                print(f"Warning: some runs of {name} diverged.")
-        return results
+        file, wanted = self.results / f"{name}.csv", []
+        text = file.read_text("utf-8") if file.exists() and not self.quick else ""
+        for case in cases:
+            if _rows(text, case).empty:
+                rows = [{**case, **_rounded(row)} for row in measure(**case)]
+                text = pd.concat([_rows(text, {}), pd.DataFrame(rows)]).to_csv(index=False)
+                if not self.quick:
+                    self.results.mkdir(parents=True, exist_ok=True)
+                    replace_file(file, text)
+            wanted.append(_rows(text, case))
+        return pd.concat(wanted, ignore_index=True)
 
-    def searched(
-        self,
-        recipe: Callable[..., Method],
-        variants: Mapping[str, Mapping[str, float]],
-        policy: Any,
-        task: Any,
-        *,
-        steps: int,
-        search: Mapping[str, Sequence[float]],
-        metric: str = HELD_OUT,
-        tuning_seeds: int = 6,
-        **options: Any,
-    ) -> Results:
-        """As `tuned`, for variants that differ only in numbers and with several numbers to tune.
 
-        They share a program. In a large search, only the best points are run on the reported seeds.
-        """
-        tried = list(itertools.product(*search.values()))[: self.size(None, 1)]
-        names = [*next(iter(variants.values())), *search]
+def _rounded(row: Row) -> Row:
+    """Five digits keep the tables small."""
+    floats = float | np.floating
+    return {name: float(f"{x:.5g}") if isinstance(x, floats) else x for name, x in row.items()}
 
-        def at(point: Sequence[float]) -> Method:
-            return configure(recipe, **dict(zip(names, point, strict=True)))
 
-        def train(points: list[list[float]], seeds: range) -> xr.Dataset:
-            sizes = {"steps": self.size(steps, 11), "grid": {"point": points}, "seeds": seeds}
-            quiet = {"keep_policies": False, "progress": False}
-            return sweep(at, policy, task, **sizes, **quiet, **options).metrics
-
-        points = [[*own.values(), *x] for own in variants.values() for x in tried]
-        tuning, apart = self.size(tuning_seeds, 1), len(points) > _POINTS_PER_COMPILE
-        runs = train(points, range(self.seeds * apart, self.seeds + tuning))
-        score = final(runs[metric]).isel(seed=slice(-tuning, None)).mean("seed")
-        best = score.values.reshape(len(variants), -1).argmax(1)
-        places = len(tried) * np.arange(len(variants)) + best
-        if apart:
-            runs, places = train([points[i] for i in places], range(self.seeds)), range(len(best))
-        results = {}
-        for name, place, choice in zip(variants, places, best, strict=True):
-            chosen = dict(zip(search, tried[choice], strict=True))
-            results[name] = runs.isel(point=place, seed=slice(self.seeds), drop=True).assign(chosen)
-            if not self.quick and chosen["lr"] in (search["lr"][0], search["lr"][-1]):
-                print(f"Warning: the best rate for {name} is at an end of {search['lr']}.")
-            if results[name]["diverged"].any():
-                print(f"Warning: some runs of {name} diverged.")
-        return results
+def _rows(text: str, case: Row) -> pd.DataFrame:
+    """The rows of a CSV table that have the values in `case`."""
+    if not text:
+        return pd.DataFrame()
+    rows = pd.read_csv(io.StringIO(text), float_precision="round_trip")
+    for column, value in case.items():
+        rows = rows[rows[column] == value]
+    return rows
 
 
 def run(main: Callable[[Study], None]) -> None:
