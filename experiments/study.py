@@ -128,9 +128,12 @@ def _rows(text: str, case: Row) -> pd.DataFrame:
     """The rows of a CSV table that have the values in `case`."""
     if not text:
         return pd.DataFrame()
-    rows = pd.read_csv(io.StringIO(text), float_precision="round_trip")
+    rows = pd.read_csv(io.StringIO(text))
     for column, value in case.items():
-        rows = rows[rows[column] == value]
+        if isinstance(value, str):
+            rows = rows[rows[column] == value]
+        else:
+            rows = rows[np.isclose(rows[column], value, rtol=1e-9, atol=0)]
     return rows
 
 

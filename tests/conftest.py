@@ -11,12 +11,14 @@ stores.isolate()  # first, while there is one thread
 # Compiling is most of the suite's time, so it is traded for run time, and programs are cached.
 _flags = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
-    _flags += " --xla_cpu_use_fusion_emitters=false"
+    _flags += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+    _flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has its own tests
 _cache = tempfile.TemporaryDirectory()
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
     XLA_FLAGS=os.environ.get("XLA_FLAGS", _flags),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     JAX_NUM_CPU_DEVICES="8",
     JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR", _cache.name),
     JAX_DEFAULT_MATMUL_PRECISION="highest",
@@ -33,13 +35,20 @@ from hypothesis import settings  # noqa: E402
 gc.set_threshold(100_000, 20, 100)  # tracing makes many objects that live long
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+_cleared_at = 0  # the process's size in bytes
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_memory():
-    """JAX keeps every program that it has compiled, which comes to 9 GB for half of the suite."""
+    """JAX keeps every program that it has compiled, which comes to 9 GB for half of the suite.
+
+    Clearing them makes later tests trace again, and the process keeps the memory for reuse. So
+    they are cleared only when the process has grown since the last time.
+    """
+    global _cleared_at
     yield
-    if psutil.Process().memory_info().rss > 4 * 2**30:
+    if (size := psutil.Process().memory_info().rss) > max(6 * 2**30, _cleared_at + 2**28):
+        _cleared_at = size
         jax.clear_caches()
         gc.collect()
 

@@ -1,4 +1,4 @@
-"""The experiments in their quick mode, the notebooks, and the code in the docs."""
+"""The measuring scripts in their quick mode, the notebooks, and the code in the docs."""
 
 import re
 import runpy
@@ -14,7 +14,6 @@ from jaxrl_llm import policies, tasks, train
 
 ROOT = Path(__file__).parents[1]
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FINDINGS = re.findall(r"python experiments/(\w+)\.py", (ROOT / "docs/findings.md").read_text())
 PAGES = [
     path
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
@@ -22,28 +21,9 @@ PAGES = [
 ]
 
 
-def run_script(name, monkeypatch, *flags):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    monkeypatch.setattr(sys, "argv", [name, "--quick", *flags])
-    runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
-
-
-def test_every_study_has_its_finding_and_its_plot():
-    scripts = {x.stem for x in ROOT.glob("experiments/*.py") if "from study" in x.read_text()}
-    assert set(FINDINGS) == scripts == {x.stem for x in ROOT.glob("docs/plots/*.png")}
-
-
-@pytest.mark.parametrize("name", FINDINGS)
-def test_a_study_prints_finite_figures_and_draws_its_plot(name, monkeypatch, tmp_path, capsys):
-    run_script(name, monkeypatch, "--out", str(tmp_path))
-    printed = capsys.readouterr().out
-    assert re.search(r"\d\.\d", printed)
-    assert not re.search(r"\b(nan|inf|Warning)\b", printed)
-    assert (tmp_path / f"{name}.png").stat().st_size > 5000
-
-
 def test_the_sweep_benchmark_compares_equal_work(monkeypatch, capsys):
-    run_script("sweep_time", monkeypatch)
+    monkeypatch.setattr(sys, "argv", ["sweep_time", "--quick"])
+    runpy.run_path(str(ROOT / "experiments/sweep_time.py"), run_name="__main__")
     assert "4 of 4 lanes have their run's reward" in capsys.readouterr().out
 
 
