@@ -61,8 +61,14 @@ def log_noise(rows: pd.DataFrame) -> np.ndarray | None:
     length = (rows["others"].sum() - 2 * rows["others"]) / (count * (count - 1))
     if (length <= 0).any():
         return None
-    square = (squares.sum() - squares.fillna(0)) / (squares.count() - squares.notna())
-    return np.log((square / length - 1).to_numpy())
+    return np.log(((squares.sum() - squares) / count / length - 1).to_numpy())
+
+
+def log_control(rows: pd.DataFrame) -> np.ndarray:
+    """Likewise the log of the control's mean squared length over RLOO's, on the same groups."""
+    squares = rows.pivot(index="group", columns="method", values="square").dropna()
+    others = squares.sum() - squares
+    return np.log((others[CONTROL] / others["rloo"]).to_numpy())
 
 
 def jackknife(logs: np.ndarray) -> np.ndarray:
@@ -115,13 +121,15 @@ def main(study: Study) -> None:
     table = study.table("bnpo_language", measure, [{"checkpoint": x} for x in steps])
     spread, noise = study.panels(2)
     for place, (checkpoint, rows) in enumerate(table.groupby("checkpoint")):
-        logs = {x: log_noise(rows[rows["method"] == x]) for x in (*RIVALS, CONTROL)}
+        logs = {x: log_noise(rows[rows["method"] == x]) for x in RIVALS}
         rates = rows.loc[rows["method"] == "rloo", "right"]
         print(
             f"After {checkpoint} steps, groups are right {rates.mean():.2f} of the time, "
             f"with a deviation of {rates.std():.2f}."
         )
         spread.hist(rates, np.linspace(0, 1, 10), histtype="step", label=f"step {checkpoint}")
+        control = "{:.2f} ({:.2f} to {:.2f})".format(*jackknife(log_control(rows)))
+        print(f"  With no baseline, the mean squared length is {control} of RLOO's.")
         if any(x is None for x in logs.values()):
             print("  These groups are too few to tell their mean gradient from 0.")
             continue
@@ -133,7 +141,7 @@ def main(study: Study) -> None:
                 label = method if place == 0 else None
                 bars = [[ratio - low], [high - ratio]]
                 noise.errorbar(
-                    checkpoint + 0.6 * (number - 2), ratio, bars, fmt=f"C{number}o", label=label
+                    checkpoint + 0.6 * (number - 1.5), ratio, bars, fmt=f"C{number}o", label=label
                 )
     spread.set(xlabel="a group's share of right answers", ylabel="groups")
     noise.axhline(1, color="grey", lw=1)

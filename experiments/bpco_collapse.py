@@ -18,6 +18,9 @@ At 3e-3 every variant with lambda = 0.8 fell to guessing, which left the parts n
 rest of the ladder was then run at 1e-3 too, with this written first:
 4. There DPPO with lambda = 0.8 and a linear head ends at least 10 points below that with lambda
    = 1, and the bounded value and the Monte Carlo target together win back at least half of that.
+
+Only the adaptive lambda helped, and it is also a higher one. So last came a control at 1e-3:
+5. DPPO alone, at a fixed lambda as high, ends within 10 points of BPCO.
 """
 
 import functools
@@ -47,6 +50,8 @@ LADDER = {
     "+ adaptive λ: bpco": having(*PARTS, lam=LAMBDA),
 }
 PPO, *_, BPCO = LADDER
+CONTROL = "dppo, λ = 0.89"  # the adaptive λ of a whole response
+VARIANTS = LADDER | {CONTROL: having("dppo", lam=0.89)}
 
 
 def main(study: Study) -> None:
@@ -60,10 +65,10 @@ def main(study: Study) -> None:
 
     def measure(lr: float, variant: str) -> Iterator[Row]:
         def at(point: list[float]) -> Method:  # as lanes' numbers, so that variants share a program
-            numbers = dict(zip([*LADDER[variant], "lr"], point, strict=True))
+            numbers = dict(zip([*VARIANTS[variant], "lr"], point, strict=True))
             return configure(recipe, **numbers, critic_lr=CRITIC_RATE, warmup_steps=10)
 
-        grid = {"point": [[*LADDER[variant].values(), lr]]}
+        grid = {"point": [[*VARIANTS[variant].values(), lr]]}
         runs = sweep(at, start(), task, steps=steps, grid=grid, seeds=seeds, progress=False)
         curves = runs.metrics["reward"].isel(point=0).coarsen(step=STRETCH).mean()
         for seed, curve in zip(seeds, curves.transpose("seed", "step").values, strict=True):
@@ -71,6 +76,7 @@ def main(study: Study) -> None:
 
     rates, variants = study.size(((UNSTABLE, STABLE), LADDER), ([UNSTABLE], [PPO]))
     cases = [{"lr": lr, "variant": variant} for lr in rates for variant in variants]
+    cases += study.size([{"lr": STABLE, "variant": CONTROL}], [])
     table = study.table("bpco_collapse", measure, cases)
 
     runs, *panels = study.panels(3)

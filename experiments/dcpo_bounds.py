@@ -27,7 +27,8 @@ def main(study: Study) -> None:
     task = tasks.questions(256, a=0.5, b=5, choices=16, held_out=256)
     recipes = {name: partial(method, bounds) for name, bounds in BOUNDS.items()}
     grid = {"width": study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])}
-    results = tuned(study, recipes, task.policy(), task, steps=100, prompts=16, grid=grid)
+    options = {"steps": 100, "prompts": 16, "grid": grid, "every_rate": (every_rate := {})}
+    results = tuned(study, recipes, task.policy(), task, **options)
     for name, data in results.items():
         clipped = data["clip_fraction"].mean(["step", "seed"])
         scores = {metric: final(data[metric]).transpose("seed", ...) for metric in panels}
@@ -41,6 +42,13 @@ def main(study: Study) -> None:
                 f"accuracy {accuracy}, entropy {entropy}"
             )
     axes.legend(fontsize="small")
+
+    for width in grid["width"]:
+        fixed = results["fixed"].sel(width=width)
+        for name in list(BOUNDS)[1:]:
+            own = results[name].sel(width=width), every_rate[name].sel(width=width, lr=fixed["lr"])
+            apart, shared = (shown(final(x[HELD_OUT] - fixed[HELD_OUT])) for x in own)
+            print(f"{name} minus fixed at width {width}: {apart} tuned, {shared} at fixed's rate")
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def main(study: Study) -> None:
             mean, half = interval(np.transpose(list(shares.values())))
             axes.bar(np.arange(len(BANDS)) + 0.4 * place - 0.2, mean, 0.4, yerr=half, label=name)
         axes.set_xticks(range(len(BANDS)), ["q < 0.01", "0.01 to 0.5", "q ≥ 0.5"])
-        axes.set(ylabel="per cent clipped", ylim=(0, None), title=f"Rate {lr:g}")
+        title = f"Rate {lr:g}" + ("" if pooled["fixed"].any() else ": nothing is clipped")
+        axes.set(ylabel="per cent clipped", ylim=(0, None), title=title)
         axes.legend(fontsize="small")
 
 

@@ -70,6 +70,7 @@ def compare(results: Results, metric: str = HELD_OUT, axes: Axes | None = None) 
     if axes:
         axes.axvline(0, color="grey", lw=1)
         axes.set_yticks(-np.arange(len(scores)), list(scores))
+        axes.locator_params("x", nbins=4)
         axes.set_xlabel(f"final score minus that of {first}")
 
 
