@@ -39,7 +39,11 @@ SKETCH = 2**17  # a gradient is folded to this many numbers, which keeps cosines
 
 @jax.jit
 def sketched_gradient(policy: Policy, group: Rollout, advantage: Array, signs: Any) -> Array:
-    """One group's gradient, with random signs and folded, so that inner products stay unbiased."""
+    """One group's gradient, shrunk to `SKETCH` numbers so that many fit in memory.
+
+    Each entry is multiplied by its random sign, and entries `SKETCH` apart are added up (a count
+    sketch). The inner product of two sketches is an unbiased estimate of that of the gradients.
+    """
 
     def objective(params: Any) -> Array:
         return (advantage * policy.replace(params=params).score(group).logp.sum(-1)).mean()
@@ -54,7 +58,10 @@ def sketched_gradient(policy: Policy, group: Rollout, advantage: Array, signs: A
 def log_noise(rows: pd.DataFrame) -> np.ndarray | None:
     """The log of variance / length^2 with each group left out in turn, for a jackknife.
 
-    It is None if the groups are too few to tell their mean gradient from 0.
+    There is a row for each group: `square` is its gradient's squared length, and `others` the sum
+    of that gradient's inner products with the other groups'.
+
+    The result is None if the groups are too few to tell their mean gradient from 0.
     """
     count, squares = len(rows) - 1, rows["square"]
     # Products of different groups' gradients estimate the mean's squared length without bias.
@@ -65,7 +72,10 @@ def log_noise(rows: pd.DataFrame) -> np.ndarray | None:
 
 
 def log_control(rows: pd.DataFrame) -> np.ndarray:
-    """Likewise the log of the control's mean squared length over RLOO's, on the same groups."""
+    """The log of the gradient's mean squared length with no baseline, divided by that of RLOO's.
+
+    It uses the groups that have both, with each left out in turn.
+    """
     squares = rows.pivot(index="group", columns="method", values="square").dropna()
     others = squares.sum() - squares
     return np.log((others[CONTROL] / others["rloo"]).to_numpy())

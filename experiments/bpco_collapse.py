@@ -1,9 +1,10 @@
 """Where PPO is unstable, which of BPCO's parts cure it?
 
 A two-layer transformer adds 20 digits modulo 3 by writing out the running sum, in 23 tokens. It has
-learnt the task, and samples so hot that it starts about 60% right. As in the paper's sanity test,
-a sound method should take it to nearly 100% and keep it there. A guess is right a third of the
-time. A run has collapsed if it ends 25 points or more below its best stretch.
+learnt the task, and samples at a temperature so high that it starts about 60% right. As in the
+paper's sanity test, a sound method should take it to nearly 100% and keep it there. A guess is
+right a third of the time. A run has collapsed if its mean over the last 20 steps is 25 points or
+more below its best mean over 10.
 
 The rates come from a trial of PPO and BPCO on two other seeds, without warm-up: both were stable at
 1e-3, both collapsed in some runs at 3e-3, and in all at 1e-2.
@@ -64,7 +65,8 @@ def main(study: Study) -> None:
         return taught.replace(temperature=TEMPERATURE, shapes="fixed")
 
     def measure(lr: float, variant: str) -> Iterator[Row]:
-        def at(point: list[float]) -> Method:  # as lanes' numbers, so that variants share a program
+        # The settings go in as a grid's values, so that every variant compiles to one program.
+        def at(point: list[float]) -> Method:
             numbers = dict(zip([*VARIANTS[variant], "lr"], point, strict=True))
             return configure(recipe, **numbers, critic_lr=CRITIC_RATE, warmup_steps=10)
 

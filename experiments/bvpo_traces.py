@@ -1,9 +1,9 @@
 """Where the answer needs its trace, how do BVPO's error and accuracy depend on the mixing weight?
 
 A two-layer transformer adds six digits modulo 5. It can do so only by writing out the running sum,
-and it samples so hot that it often slips. A guess is right a fifth of the time. The error is
-measured at the start of training. There DPO's gradient with traces has no bias, so its mean over
-many batches is the gradient on the answers' marginal probabilities, which BVPO aims at.
+and it samples at a temperature so high that it often slips. A guess is right a fifth of the time.
+The error is measured at the start of training. There DPO's gradient with traces has no bias, so its
+mean over many batches is the gradient on the answers' marginal probabilities, which BVPO aims at.
 
 Predictions, written before the first run:
 1. The trace is needed: without one, the starting policy is within 5 points of guessing.
@@ -90,8 +90,9 @@ def main(study: Study) -> None:
     def measure_start(prompts: int) -> Iterator[Row]:
         draws = 1000 + jnp.arange(len(seeds) * study.size(BATCHES, 4))
         found = np.asarray(gradients(start(), task, jnp.array([1.0, 0.0]), draws), float)
+        scores = {seed: scored(start(), seed) for seed in seeds}
         for row in errors(*found.swapaxes(0, 1).reshape(2, len(seeds), -1, found.shape[-1])):
-            yield {**row, **scored(start(), row["seed"])}
+            yield {**row, **scores[row["seed"]]}
 
     def trained(alpha: float, rates: Sequence[float], seeds: range) -> Iterator[Row]:
         grid, steps = {"alpha": [alpha], "lr": rates}, study.size(STEPS, 2)

@@ -5,7 +5,7 @@ from functools import partial
 
 from jax import Array
 from study import HELD_OUT, Study, final, interval, run, shown
-from tuning import tuned
+from tuning import tuned_and_every_rate
 
 from jaxrl_llm import Method, advantages, clipping, losses, tasks
 
@@ -27,8 +27,8 @@ def main(study: Study) -> None:
     task = tasks.questions(256, a=0.5, b=5, choices=16, held_out=256)
     recipes = {name: partial(method, bounds) for name, bounds in BOUNDS.items()}
     grid = {"width": study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])}
-    options = {"steps": 100, "prompts": 16, "grid": grid, "every_rate": (every_rate := {})}
-    results = tuned(study, recipes, task.policy(), task, **options)
+    options = {"steps": 100, "prompts": 16, "grid": grid}
+    results, every_rate = tuned_and_every_rate(study, recipes, task.policy(), task, **options)
     for name, data in results.items():
         clipped = data["clip_fraction"].mean(["step", "seed"])
         scores = {metric: final(data[metric]).transpose("seed", ...) for metric in panels}

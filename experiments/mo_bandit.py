@@ -2,7 +2,7 @@
 
 import numpy as np
 from study import Study, compare, curves, final, run, shown
-from tuning import tuned
+from tuning import tuned_and_every_rate
 
 from jaxrl_llm import methods, tasks
 
@@ -18,9 +18,9 @@ SET_UP = {"prompts": 1, "whole_run": True, "tuning_seeds": 24}
 
 def main(study: Study) -> None:
     learning, gaps, stuck = study.panels(3)
-    task, metric, every_rate = tasks.bandit(), "monitor/expected_reward", {}
-    options = {"steps": 5000, "rates": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), "every_rate": every_rate}
-    results = tuned(study, RIVALS, task.policy(), task, metric=metric, **options, **SET_UP)
+    task, metric = tasks.bandit(), "monitor/expected_reward"
+    options = {"steps": 5000, "rates": (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), "metric": metric, **SET_UP}
+    results, every_rate = tuned_and_every_rate(study, RIVALS, task.policy(), task, **options)
     arms = np.sort(2.9 * task.means)
     learning.axhline(arms[-1], color="grey", linestyle="--", label="the best arm")
     learning.axhline(arms.mean(), color="grey", linestyle=":", label="any arm at random")

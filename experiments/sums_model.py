@@ -12,14 +12,17 @@ from jaxrl_llm.step.interface import Learner
 from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.sums import right_sum
 
-RATE, MAX_TOKENS, PROMPTS, GROUP = 1e-5, 16, 4, 8  # the quick start's
+RATE, MAX_TOKENS, PROMPTS = 1e-5, 16, 4  # the quick start's
 TASK = tasks.arithmetic()
 _SAVE_EVERY = 5
 _PLACES = {row["prompt"]: i for i, row in enumerate((*TASK.rows, *TASK.held_out))}
 
 
 def checkpoints(model: str, runs: Path, steps: int) -> dict[int, str]:
-    """The model's name after every fifth step of the quick start, which is run only once."""
+    """What to `load` for the model after 0, 5, 10, ... steps of the quick start.
+
+    The quick start is trained into `runs` the first time, and found there afterwards.
+    """
     out = runs / "sums"
     saved = {
         step: out / "checkpoints" / str(step) for step in range(_SAVE_EVERY, steps + 1, _SAVE_EVERY)

@@ -28,7 +28,12 @@ def _warn(study: Study, name: str, runs: xr.Dataset, search: Mapping[str, Sequen
         print(f"Warning: some runs of {name} diverged.")
 
 
-def tuned(
+def tuned(study: Study, methods: Mapping[str, Any], *args: Any, **options: Any) -> Results:
+    """Each method's metrics at its best learning rate. `tuned_and_every_rate` has the arguments."""
+    return tuned_and_every_rate(study, methods, *args, **options)[0]
+
+
+def tuned_and_every_rate(
     study: Study,
     methods: Mapping[str, Any],
     policy: Any,
@@ -40,18 +45,15 @@ def tuned(
     whole_run: bool = False,
     tuning_seeds: int = 6,
     grid: Mapping[str, Sequence[Any]] | None = None,
-    every_rate: Results | None = None,
     **options: Any,
-) -> Results:
-    """Each method's metrics at its best learning rate.
+) -> tuple[Results, Results]:
+    """Each method's metrics at its best learning rate, and its metrics at all the rates.
 
     The best has the highest final `metric`, or with `whole_run` the highest mean, which suits a
     task that many rates finish. With a `grid`, every point of it gets its own rate. Without one,
-    the gaps are also printed at a shared rate, which is the first method's. `every_rate` is filled
-    with each method's metrics at all the rates.
+    the gaps are also printed at a shared rate, which is the first method's.
     """
-    results, tuning = {}, study.size(tuning_seeds, 1)
-    reported = {} if every_rate is None else every_rate
+    results, reported, tuning = {}, {}, study.size(tuning_seeds, 1)
     axes = {**(grid or {}), "lr": study.size(rates, rates[1:3])}
     sizes = {"steps": study.size(steps, 11), "grid": axes, "seeds": study.seeds + tuning}
     for name, method in methods.items():
@@ -67,7 +69,7 @@ def tuned(
         for name in others:
             gap = final(reported[name][metric].sel(lr=shared) - results[first][metric])
             print(f"At a shared rate of {shared:g}, {name} minus {first}: {shown(gap)}")
-    return results
+    return results, reported
 
 
 def searched(

@@ -30,6 +30,7 @@ class Job:
     Attributes:
         root: The folder of the preset's results.
         judge: The flags that name a judge. Without them, win rates are left out.
+        training: What --train-flags gave.
     """
 
     preset: Preset

@@ -78,7 +78,7 @@ def mean_of(benchmarks: Sequence[np.ndarray], reach: float) -> tuple[float, floa
 
 
 def _reach(found: Mapping[str, Mapping[Column, Scores]], parts: Sequence[Column]) -> float:
-    """A share can be anything from 0 to 1. Another score has the range that any method shows."""
+    """How far apart two scores can be: 1 for a share, or else their range over all the methods."""
     tables = [own[part] for own in found.values() for part in parts if part in own]
     values = [x for table in tables for x in table.to_numpy(float).ravel() if not math.isnan(x)]
     return 1.0 if parts[0].score in _IN_PERCENT or not values else max(values) - min(values)
@@ -110,13 +110,14 @@ def shown(name: str, jobs: Sequence[Job]) -> str:
     """The table, with methods side by side, and then the gaps to the paper's own method."""
     found, theirs = read(jobs), published(name)
     columns = _columns(jobs[0].preset.benchmarks)
+    reaches = {column: _reach(found, parts) for column, parts in columns.items()}
     own, *baselines = (method for method in found if method != BASE)
     table: dict[str, dict[str, str]] = collections.defaultdict(dict)
     gaps: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for method, scores in found.items():
         table[method]["seeds"] = str(min(map(len, scores.values()), default=0))
         for column, parts in columns.items():
-            reach = _reach(found, parts)
+            reach = reaches[column]
             cell = _cell([scores.get(part) for part in parts], column.score, reach)
             figure = theirs.get(method, {}).get(str(column))
             table[method][str(column)] = cell if figure is None else f"{cell} [{figure}]"

@@ -78,14 +78,19 @@ def _name_in(assignment: str) -> str:
     return assignment.partition("=")[0].strip().replace("-", "_")
 
 
-def _of_old_data(later: Saved) -> list[str]:
-    """The flags that go when the data is replaced: its filter, and any that the new cannot take."""
-    sources, names = [at(source) for source in later.get("data", [])], ["where"]
-    if all(source.is_file() for source in sources):
-        names += ["split", "data_config"]
-    if not any(".txt" in source.name.lower() for source in sources):
-        names.append("references")
-    return names
+def _goes_with_old_data(name: str, sources: Sequence[str]) -> bool:
+    """Whether to leave out an earlier flag when `sources` replace the data that it came with.
+
+    A filter is always left out. A split or config is left out if the sources are all single files,
+    and references if none is a .txt file, since those sources would refuse them.
+    """
+    if name in ("split", "data_config"):
+        return all(at(source).is_file() for source in sources)
+    if name == "references":
+        from jaxrl_llm.data._files import format_of
+
+        return all(format_of(at(source)) != ".txt" for source in sources)
+    return name == "where"
 
 
 def not_replaced(earlier: Saved, later: Saved) -> Saved:
@@ -96,8 +101,11 @@ def not_replaced(earlier: Saved, later: Saved) -> Saved:
     replaced = {*later, *map(_name_in, assignments)} - {*_ASSIGNMENTS}
     if replaced & {"data", "task"}:
         replaced |= {"data", "task"}
-        stale = {name: earlier[name] for name in _of_old_data(later) if earlier.get(name)}
-        stale = {name: x for name, x in stale.items() if name not in replaced}
+        stale = {
+            name: value
+            for name, value in earlier.items()
+            if value and name not in replaced and _goes_with_old_data(name, later.get("data", []))
+        }
         if earlier.get("data") and stale:
             replaced |= {*stale}
             unused = shlex.join(_as_words(stale))
