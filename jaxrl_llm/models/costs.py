@@ -1,4 +1,4 @@
-"""How a model's memory and arithmetic grow with the length, for estimates."""
+"""How a model's memory and arithmetic grow with a text's length, for estimating a run's cost."""
 
 import math
 from typing import Any
@@ -9,6 +9,7 @@ from jaxrl_llm.models.config import AttentionLayer, Config, DeltaLayer, layer_ki
 
 
 def _windows(c: Config) -> list[float]:
+    """Each attention layer's sliding window in tokens, or infinity if it sees the whole text."""
     return [x.window or math.inf for x in layer_kinds(c) if isinstance(x, AttentionLayer)]
 
 
@@ -18,7 +19,10 @@ def keys_seen(c: Config, position: Any) -> Any:
 
 
 def pairs(c: Config, length: Any) -> Any:
-    """`keys_seen`, summed over the tokens of a text of `length`."""
+    """About how many query-key pairs attention computes for a text of `length` tokens.
+
+    This is `keys_seen` integrated over the text's positions, so it covers all the layers.
+    """
     filled = [np.minimum(length, window) for window in _windows(c)]
     return sum(n * (length - n / 2) for n in filled)
 
@@ -30,5 +34,9 @@ def state_size(c: Config) -> int:
 
 
 def delta_flops(c: Config) -> int:
-    """For one token of the plain recurrence, which reads the state twice and writes it once."""
+    """The floating-point operations that the delta layers' recurrence takes for one token.
+
+    It counts the token-by-token form, which reads the state twice and writes it once. Each of those
+    takes a multiplication and an addition for every number in the state.
+    """
     return 6 * state_size(c)

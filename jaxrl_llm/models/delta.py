@@ -3,14 +3,24 @@
 Each head has a state S, a matrix that maps keys to values. A token first lets it decay, by
 S ← exp(g) S. It then writes the correction u = β (v - Sᵀk), by S ← S + k uᵀ, and reads Sᵀq.
 
-A token's state is made by its ancestors: its prompt and its own response so far, which are just the
-tokens that attention would see. Within a chunk, the corrections solve a triangular system over each
-token's ancestors. Two states pass from one chunk to the next: that after its last token, and that
-after the latest prompt. So a prompt is computed once, each of its responses starts from its state,
-and nothing passes from one response to another.
+A packed row holds several prompts and responses. The state that a token sees must be written only
+by its ancestors, which are the tokens that attention would see: its prompt and its own response so
+far. Each correction depends on those of the token's ancestors, so a chunk's corrections are found
+together, by solving a triangular system.
 
-Letters in shapes: N tokens, b chunks, i and j tokens of a chunk, k key heads, r value heads for
-each, h all k r value heads, d key size, e value size, s and t the two states.
+Two states pass from one chunk to the next: the state after the chunk's last token, and the state at
+the end of the latest prompt. So a prompt is computed once, each of its responses starts from the
+prompt's state, and nothing passes from one response to another.
+
+Letters in shapes:
+    N: the tokens in the row
+    b: the chunks
+    i, j: the tokens in a chunk
+    k: the key heads
+    r: the value heads for each key head
+    h: all the value heads, k times r
+    d, e: the size of a key, and of a value
+    s, t: the two states that pass between chunks
 """
 
 from collections.abc import Sequence
@@ -32,19 +42,21 @@ CHUNK = 64
 
 
 class Heads(NamedTuple):
-    """What the rule is given for each token, in float32."""
+    """Each token's query, key, value, β and g, which are the delta rule's inputs, in float32."""
 
-    q: Array  # [N, k, d], like the next
-    k: Array
+    q: Array  # [N, k, d]
+    k: Array  # [N, k, d]
     v: Array  # [N, k, r, e]
     strength: Array  # [N, k, r]: β
     decay: Array  # [N, k, r]: g, which is negative
 
     @classmethod
     def of(cls, layer: DeltaLayer, recent: Sequence[Array], taps: Array, rates: Array) -> "Heads":
-        """Convolve each token's `recent` inputs `[N, k, channels]`, of which its own is the last.
+        """Make the queries, keys and values by a short causal convolution of the inputs.
 
-        `taps` is `[taps, k, channels]`, and `rates` `[N, k, 2, r]` holds β and g.
+        `recent` has an array `[N, k, channels]` for each tap of the convolution. These hold the
+        inputs of the tokens just before each token, oldest first, and last the token's own. `taps`
+        `[taps, k, channels]` holds the convolution's weights, and `rates` `[N, k, 2, r]` β and g.
         """
         mixed = jax.nn.silu(sum(jnp.float32(x) * tap for x, tap in zip(recent, taps, strict=True)))
         q, k, v = jnp.split(mixed, [layer.key_dim, 2 * layer.key_dim], -1)
@@ -54,25 +66,32 @@ class Heads(NamedTuple):
 
 
 class Read(NamedTuple):
-    """All that is needed to find the state after any text in the row."""
+    """What reading a row leaves behind, from which the state after any of its texts is rebuilt."""
 
-    inputs: Array  # [N, k, channels]: of the convolution
-    k: Array
-    corrections: Array  # [N, k, r, e]
-    decay: Array
+    inputs: Array  # [N, k, channels]: the convolution's inputs
+    k: Array  # [N, k, d]
+    corrections: Array  # [N, k, r, e]: u
+    decay: Array  # [N, k, r]: g
 
 
 def precision_for(dtype: Any) -> str:
-    """By default a TPU would round the float32 state to bfloat16 in every product."""
+    """The precision of matrix products with the state, for a model that computes in `dtype`.
+
+    At the default precision, a TPU would round the float32 state to bfloat16 in every product.
+    """
     return "highest" if dtype == jnp.float32 else "high"
 
 
 class _Ancestry(NamedTuple):
     """Where the tokens of each chunk get their state from."""
 
-    sees: Array  # [b, i, j]: the token itself, and its ancestors within the chunk
-    origin: Array  # [b, i, s]: which of the two states its ancestors before the chunk made, if any
-    ends: Array  # [b, s, i]: the token after which each of the next two states is taken, if any
+    sees: Array  # [b, i, j]: whether token j is token i itself, or one of its ancestors
+    # [b, i, s]: whether token i continues from incoming state s. It continues from neither if it
+    # has no ancestor before the chunk.
+    origin: Array
+    # [b, s, i]: whether outgoing state s is the state after token i. If no prompt ends in the
+    # chunk, no token is marked for the prompt's state.
+    ends: Array
 
     @classmethod
     def of(cls, segments: Segments, size: int) -> "_Ancestry":
@@ -94,16 +113,18 @@ class _Ancestry(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """All about a chunk that does not depend on the states before it."""
+    """The parts of a chunk's computation that do not depend on the two incoming states."""
 
-    q: Array  # [h, i, d], like the next
-    k: Array
+    q: Array  # [h, i, d]
+    k: Array  # [h, i, d]
     v: Array  # [h, i, e]
-    from_state: Array  # [h, s, i]: how much of each state is left at a token
-    solver: Array  # [h, i, j]: makes the corrections from the errors of the earlier states
-    reads: Array  # [h, i, j]: how much of each correction a query reads
-    to_state: Array  # [h, s, j]: how much of each correction is left in the next states
-    kept: Array  # [h, s, t]: how much of each state is left in the next states
+    from_state: Array  # [h, s, i]: how much of incoming state s is left at token i
+    # [h, i, j]: gives the corrections, when multiplied by the values minus what the incoming
+    # states predict for them.
+    solver: Array
+    reads: Array  # [h, i, j]: how much of token j's correction is read by token i's query
+    to_state: Array  # [h, s, j]: how much of token j's correction is left in outgoing state s
+    kept: Array  # [h, s, t]: how much of incoming state t is left in outgoing state s
 
 
 @jax.custom_jvp
@@ -117,7 +138,7 @@ def _inverse(lower: Array) -> Array:
     row, column = np.ogrid[:size, :size]
 
     def joining(block: int) -> Array:
-        """The entries that join each odd block to the even one before it."""
+        """The entries of L that join each odd-numbered diagonal block to the block before it."""
         joins = (row // block % 2 == 1) & (column // block == row // block - 1)
         return jnp.where(joins, lower, 0)
 
@@ -129,7 +150,7 @@ def _inverse(lower: Array) -> Array:
 
 @_inverse.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """In terms of the result, so that the backward pass takes two products."""
+    """The derivative is written in terms of the inverse, so it takes only two matrix products."""
     inverse = _inverse(*primals)
     return inverse, -_between(inverse, jnp.tril(tangents[0], -1))
 
@@ -139,7 +160,7 @@ def _between(outer: Array, inner: Array) -> Array:
 
 
 def _chunks(heads: Heads, ancestry: _Ancestry, precision: str) -> _Chunk:
-    """Every chunk at once, with a first axis b."""
+    """Compute the `_Chunk` of all the chunks at once. Each of its arrays gets a first axis b."""
     size = ancestry.sees.shape[-1]
     product, exact = (partial(jnp.einsum, precision=x) for x in (precision, "highest"))
     q, k = (rearrange(x, "(b i) k d -> b k i d", i=size) for x in heads[:2])
@@ -152,7 +173,8 @@ def _chunks(heads: Heads, ancestry: _Ancestry, precision: str) -> _Chunk:
 
     total = exact("bij,bhj->bhi", sees, decay)  # the decay since the start of the chunk
     gaps = total[..., :, None] - total[..., None, :]
-    left = jnp.exp(jnp.where(ancestry.sees[:, None], gaps, HIDDEN))  # of j's write, at i
+    # How much of what token j wrote is left at token i. It is 0 unless i sees j.
+    left = jnp.exp(jnp.where(ancestry.sees[:, None], gaps, HIDDEN))
     overlaps = for_each_value_head(product("bkid,bkjd->bkij", k, k)) * left
     inverse = _inverse(strength[..., None] * overlaps)
     from_state = jnp.exp(total)[..., None, :] * rearrange(origin, "b i s -> b 1 s i")
@@ -170,7 +192,10 @@ def _chunks(heads: Heads, ancestry: _Ancestry, precision: str) -> _Chunk:
 def _one_chunk(
     precision: str, states: list[Array], chunk: _Chunk
 ) -> tuple[list[Array], tuple[Array, Array]]:
-    """The next two `states`, each `[h, d, e]`, and the chunk's outputs and corrections."""
+    """Advance the two `states`, each `[h, d, e]`, over one chunk.
+
+    Returns the outgoing states, and the outputs and corrections `[h, i, e]` of the chunk's tokens.
+    """
     product = partial(jnp.matmul, precision=precision)
     # What each token's query and key read from the states before the chunk.
     asked, shares = jnp.concatenate([chunk.q, chunk.k], 1), jnp.tile(chunk.from_state, 2)
@@ -190,9 +215,11 @@ def _one_chunk(
 def on_row(
     layer: DeltaLayer, inputs: Array, taps: Array, rates: Array, segments: Segments
 ) -> tuple[Array, Read]:
-    """The outputs `[N, k, r, e]` for `inputs` `[N, k, channels]`. The rest is as in `Heads.of`.
+    """Run the convolution and the delta rule over one packed row of `inputs` `[N, k, channels]`.
 
-    A prompt's responses must come before the next prompt.
+    `taps` and `rates` are as in `Heads.of`. A prompt's responses must come before the next prompt,
+    because only the latest prompt's state is kept. Returns the outputs `[N, k, r, e]`, and the
+    `Read` from which a cache can be filled.
     """
     length, size, precision = len(inputs), min(CHUNK, len(inputs)), precision_for(inputs.dtype)
     earlier = [rows_or_zeros(inputs, segments.earlier(n)) for n in range(layer.taps - 1, 0, -1)]

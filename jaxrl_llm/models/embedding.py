@@ -11,8 +11,10 @@ from jaxrl_llm.models import layout
 def look_up(table: Array, tokens: Array, gathered: bool = False) -> Array:
     """The rows of `table` `[vocabulary, width]` for `tokens` `[rows, N]`.
 
-    Each device looks up what its own part holds, and the results are what travels. The compiler's
-    own way gathers the table, and its gradient. A `gathered` table is whole along fsdp already.
+    The mesh's tensor axis splits the table's vocabulary, and its fsdp axis splits the width. Each
+    device looks the tokens up in its own shard, and only the results are sent between devices. With
+    plain indexing, the compiler would gather the whole table and its gradient. Set `gathered` if
+    the table has already been gathered along fsdp.
     """
     sizes = layout.sizes()
     is_split = not gathered and sizes.get("fsdp", 1) > 1
@@ -41,6 +43,6 @@ def _rows(table: Array, tokens: Array) -> Array:
 
 @_rows.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Through float32, in which the gradients of a token that occurs many times are then summed."""
+    """The derivative indexes in float32, so a repeated token's gradients are summed in float32."""
     table, tokens = primals
     return _rows(table, tokens), tangents[0].astype(jnp.float32)[tokens].astype(table.dtype)

@@ -1,4 +1,4 @@
-"""Projections and norms, of activations `[P, N, ...]`."""
+"""The decoder's linear projection and RMS normalisation, for activations `[P, N, ...]`."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ INIT = nn.initializers.normal(0.02)
 
 
 def thin_product(x: Array, matrix: Array, dtype: Any = None) -> Array:
-    """`x @ matrix.T` for the few rows of a decoding step.
+    """`x @ matrix.T` for a thin `x`, one with only a few rows, as in a decoding step.
 
-    On a CPU it is half as quick again with the rows as columns. The barriers keep the compiler
-    from turning the product back.
+    On a single CPU device it is computed as `(matrix @ x.T).T`, which is about 1.5 times as fast.
+    The optimisation barriers keep the compiler from rewriting that into the plain form.
     """
 
     def plain(x: Array, matrix: Array) -> Array:
@@ -33,7 +33,11 @@ def thin_product(x: Array, matrix: Array, dtype: Any = None) -> Array:
 
 
 class Linear(nn.Module):
-    """A projection whose weight is `[*features, inputs]`, the layout that thin products prefer."""
+    """A linear projection of the last axis of its input to the axes `features`.
+
+    The weight is stored as `[*features, inputs]`, the layout in which `thin_product` is fastest.
+    `thin` selects that product, and is for decoding steps.
+    """
 
     features: tuple[int, ...]
     use_bias: bool = False
@@ -42,8 +46,9 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         weight = self.param("weight", INIT, (*self.features, x.shape[-1]))
-        # With more than two axes, XLA's CPU backend would transpose the weight on every call.
-        # Flattening would move the parts of a weight that is spread along its features.
+        # Flatten the weight to a matrix, or XLA's CPU backend would transpose it on every call.
+        # A weight that is sharded over the tensor axis stays as it is, since flattening it would
+        # move its shards between devices.
         flat = layout.sizes().get("tensor", 1) == 1
         matrix = (weight.reshape(-1, x.shape[-1]) if flat else weight).astype(x.dtype)
         if not (flat or self.thin):  # decoding has gathered its weights already

@@ -1,7 +1,10 @@
 """Pack a rollout's responses into rows of one length, with no padding between them.
 
 A row holds a prompt, then some of its responses, then the next prompt, and so on. A group that
-does not fit in one row has a copy of its prompt in each.
+does not fit in one row has a copy of its prompt in each. A column is a position within a row.
+
+`pack` decides where each response goes, and `Packing.take` then builds a few rows at a time. A
+prompt is stored without its last token, which is the first input of each of its responses.
 """
 
 from typing import NamedTuple
@@ -15,34 +18,40 @@ from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.rollout import Rollout, lengths_of
 from jaxrl_llm.sampling.prefill import Split
 
-_OPEN_ROWS = 16  # that a response may still be put in
+_OPEN_ROWS = 16  # how many partly filled rows are kept as candidates for the next response
 
 
 class Packed(NamedTuple):
-    """Some rows `[rows, N]`, as the decoder reads them."""
+    """Packed rows of N columns, ready for the decoder. Every array is `[rows, N]`."""
 
-    tokens: Array
-    segments: Segments
+    tokens: Array  # the decoder's input
+    segments: Segments  # which columns each token attends to
     targets: Array  # the token that was drawn next
-    places: Array  # of that token in the flat `[P, G, T]`, and past its end if it is not trained on
+    # The target's index in the flattened `[P, G, T]`. It is out of range if it is not trained on.
+    places: Array
 
     def to_grid(self, values: Array, shape: tuple[int, ...]) -> Array:
-        """`values` `[rows, N]` in their places in `[P, G, T]`, with 0 everywhere else."""
+        """Move `values` `[rows, N]` to their targets' places in `[P, G, T]`, with 0 elsewhere."""
         flat = jnp.zeros(shape, values.dtype).ravel()
-        places, values = layout.everywhere((self.places, values))  # or whole grids would be summed
+        # Gather the rows first, or each device would fill a whole grid and these would be summed.
+        places, values = layout.everywhere((self.places, values))
         return flat.at[places].set(values, mode="drop").reshape(shape)
 
 
 class Packing(NamedTuple):
-    """Where each response goes. They are listed group by group, the longest first, as `[R]`."""
+    """The row and the columns that each response of a rollout is packed into.
+
+    The arrays from `response` on have one entry for each response. They list the responses group by
+    group, and within a group from the longest to the shortest.
+    """
 
     rollout: Rollout
     prompts: Split
-    response: Array  # its number in the flat `[P, G]`
+    response: Array  # the response's index in the flattened `[P, G]`
     length: Array
     row: Array  # -1 for a response with no token to train on
-    start: Array  # its first column
-    prompt_start: Array  # that of its prompt's copy in that row
+    start: Array  # the response's first column
+    prompt_start: Array  # the first column of its prompt's copy in the same row
 
     @property
     def rows(self) -> Array:
@@ -50,20 +59,24 @@ class Packing(NamedTuple):
 
     @property
     def _begins(self) -> Array:
-        """The first column that each response fills, with its prompt if that is directly before."""
+        """Each response's first column, or its prompt's if the prompt lies directly before it."""
         prompt = self.prompts.lengths[self.response // self.rollout.mask.shape[1]]
         return jnp.where(self.prompt_start + prompt == self.start, self.prompt_start, self.start)
 
     @property
     def tokens(self) -> Array:
-        """How many columns of all the rows are not padding."""
+        """The number of tokens in all the rows together, not counting padding."""
         return jnp.where(self.row >= 0, self.start + self.length - self._begins, 0).sum()
 
     def take(self, first: Array, count: int, width: int) -> Packed:
-        """So many rows from number `first`. Those past the last are all padding."""
+        """Build `count` rows of `width` columns, starting at row number `first`.
+
+        Any row beyond the last one that holds a response is all padding.
+        """
         tokens, mask = jnp.asarray(self.rollout.tokens), jnp.asarray(self.rollout.mask, bool)
         _, group, limit = mask.shape
-        # Within a row the responses lie in the order of the list, so a running maximum finds them.
+        # Find the response that each column belongs to. Each response's index in the list is marked
+        # at its first column. The indices rise along a row, so a running maximum fills in the rest.
         row = jnp.where(self.row >= first, self.row - first, count)
         marks = jnp.full((count, width), -1).at[row, self._begins]
         listed = jax.lax.cummax(marks.set(jnp.arange(len(row)), mode="drop"), 1)
@@ -91,20 +104,24 @@ class Packing(NamedTuple):
 
 
 class _Open(NamedTuple):
-    """The rows `[_OPEN_ROWS]` that may still be added to."""
+    """The rows that may still be added to. Every array but `rows` is `[_OPEN_ROWS]`."""
 
-    row: Array
-    used: Array  # columns
-    prompt: Array  # the last that the row holds
-    prompt_start: Array
-    rows: Array  # how many have been opened
+    row: Array  # the row's number
+    used: Array  # how many of its columns are filled
+    prompt: Array  # the index of the last prompt that it holds
+    prompt_start: Array  # that prompt's first column
+    rows: Array  # how many rows have been opened so far
 
 
 def first_fit(prompt: Array, prompt_length: Array, length: Array, width: int) -> list[Array]:
-    """The row, first column and prompt's first column of each item of `length`, in order.
+    """Place items, which are responses or whole groups, one by one into rows of `width` columns.
 
-    An item goes beside its prompt if there is room, or else into the fullest row that can take
-    both, or else into a new row.
+    The three arrays give each item's prompt, that prompt's length and its own length. An item goes
+    into a row whose last prompt is its own, if one has room. Otherwise it goes, after a copy of its
+    prompt, into the fullest open row that can take both, or else into a new row.
+
+    Returns each item's row, its first column and its prompt's first column. An item of length 0
+    gets the row -1.
     """
 
     def place(rows: _Open, item: tuple[Array, Array, Array]) -> tuple[_Open, list[Array]]:
@@ -133,7 +150,11 @@ def first_fit(prompt: Array, prompt_length: Array, length: Array, width: int) ->
 
 
 def pack(rollout: Rollout, width: int, whole_groups: bool) -> Packing:
-    """Pack into rows of `width`, which must hold a prompt with a response, or its whole group."""
+    """Decide where each of the rollout's responses goes, in rows of `width` columns.
+
+    A row must have room for a prompt and one response. With `whole_groups`, a group is never split
+    between rows, so a row must have room for a prompt and all its responses.
+    """
     prompts, lengths = Split.of(rollout.prompts), lengths_of(jnp.asarray(rollout.mask, bool))
     count, group = lengths.shape
     numbers = jnp.arange(count)

@@ -1,4 +1,8 @@
-"""The training pass: log-probs and entropies of sampled tokens, with each prompt run once."""
+"""The forward pass of training, which gives the log-probs and entropies of sampled tokens.
+
+These two numbers are a token's scores. A prompt is run once for all the responses that share its
+row. `packed_scores` reads the rows that `packing.py` makes, and `score` reads a padded rollout.
+"""
 
 from collections.abc import Callable
 
@@ -18,9 +22,10 @@ from jaxrl_llm.sampling.softmax import categorical_scores
 def in_chunks(
     score: Callable[[Array, Array], Scores], hidden: Array, tokens: Array, chunk: int
 ) -> Scores:
-    """Apply `score` to `chunk` of the N positions of `[P, N, ...]` at a time.
+    """Compute `score(hidden, tokens)` for at most `chunk` of the N positions at a time.
 
-    Each chunk's logits are recomputed in the backward pass, so only one chunk's ever exist.
+    `hidden` is `[P, N, width]` and `tokens` is `[P, N]`. The backward pass recomputes each chunk's
+    logits, so only one chunk's logits are in memory at once.
     """
     prompts, length = tokens.shape
     count = -(-length // chunk)
@@ -40,17 +45,18 @@ def in_chunks(
 
 @jax.custom_jvp
 def _logits(hidden: Array, head: Array, exact_head: Array) -> Array:
-    """The logits under `head`, which is `exact_head` rounded once for all the chunks.
+    """The logits of `hidden`, computed with `head` but differentiated with respect to `exact_head`.
 
-    The gradient goes to `exact_head`, so that the chunks' gradients are summed in float32. If that
-    has a copy for each row, each device sums its own.
+    Both are the output weights. `head` is in the decoder's dtype, to which it is cast once for all
+    the chunks. `exact_head` is in float32, so the chunks' gradients are summed in float32. It may
+    have a first axis with a copy for each row, so that each device sums its own row's gradients.
     """
     return logits(hidden, head)
 
 
 @_logits.defjvp
 def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """The products are in the decoder's type, and so also those of the backward pass."""
+    """The derivative multiplies in the decoder's dtype, so the backward pass does too."""
     hidden, head, exact_head = primals
     d_head = tangents[2].astype(hidden.dtype)
     change = jnp.einsum("pnd,vd->pnv", tangents[0], head)
@@ -59,12 +65,16 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
 
 
 def _scores(network: Network, hidden: Array, tokens: Array) -> Scores:
-    """The scores of `tokens` `[rows, N]`, each drawn from its `hidden` state."""
+    """The scores of `tokens` `[rows, N]`, given the `hidden` state that each was drawn from.
+
+    The positions are taken in chunks whose logits fit in `network.logits_bytes` on each device.
+    """
     sizes, head = layout.sizes(), network.run(output_weights)
     if not sizes:
         exact_head = network.run(output_weights, jnp.float32)
     elif len(hidden) == layout.batch_shards(sizes):
-        # The devices' sums then meet once, after the last chunk, and in the decoder's type.
+        # Give each device's row its own copy of the head. The devices then add their gradients
+        # together only once, after the last chunk, and send them in the decoder's dtype.
         copies = layout.by_prompt(jnp.broadcast_to(head, (len(hidden), *head.shape)), "tensor")
         exact_head = copies.astype(jnp.float32)
     else:
@@ -82,19 +92,19 @@ def _scores(network: Network, hidden: Array, tokens: Array) -> Scores:
 def packed_states(network: Network, packed: Packed, longest: int) -> Array:
     """The hidden state `[rows, N, width]` from which each of `packed.targets` was drawn.
 
-    No prompt with one of its responses has more than `longest` tokens.
+    `longest` is an upper bound on the tokens in a prompt and one of its responses together.
     """
     hidden: Array = network.run(read_packed, packed.tokens, packed.segments, longest)[0]
     return hidden
 
 
 def packed_scores(network: Network, packed: Packed, longest: int) -> Scores:
-    """The scores `[rows, N]` of `packed.targets`."""
+    """The scores `[rows, N]` of `packed.targets`. `longest` is as in `packed_states`."""
     return _scores(network, packed_states(network, packed, longest), packed.targets)
 
 
 def states(network: Network, rollout: Rollout) -> Array:
-    """The hidden state `[P, G, T, width]` from which each token was drawn, padding and all."""
+    """The hidden state `[P, G, T, width]` from which each token was drawn, without packing."""
     prompts, (count, group, length) = rollout.prompts, rollout.tokens.shape
     is_context = jnp.arange(length) < lengths_of(jnp.asarray(rollout.mask, bool))[..., None]
     last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (count, group, 1))
@@ -104,7 +114,7 @@ def states(network: Network, rollout: Rollout) -> Array:
 
 
 def score(network: Network, rollout: Rollout) -> Scores:
-    """The scores `[P, G, T]` of a whole rollout in one pass, padding and all."""
+    """The scores `[P, G, T]` of a whole rollout in one unpacked pass, with 0 outside its mask."""
     mask, hidden = rollout.mask, jax.lax.collapse(states(network, rollout), 1, 3)
     scores = _scores(network, hidden, jnp.where(mask, rollout.tokens, 0).reshape(len(mask), -1))
     return Scores(*(jnp.where(mask, x.reshape(mask.shape), 0) for x in scores))

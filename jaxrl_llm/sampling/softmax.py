@@ -9,13 +9,16 @@ from jaxrl_llm._stats import Number
 from jaxrl_llm.models.attention import KEPT
 from jaxrl_llm.rollout import Scores
 
-NEVER = -1e30  # finite, so that `probability * log-probability` stays 0
+# The logit of a token that cannot be drawn. It is finite, so that the token's term in the entropy,
+# `probability * log-probability`, is 0 and not NaN.
+NEVER = -1e30
 
 
 def tempered(logits: Array, temperature: Number, real_tokens: int) -> Array:
-    """The float32 logits of the policy.
+    """The logits divided by the temperature, in float32. A temperature of 0 leaves them unscaled.
 
-    Temperature 0 leaves them unscaled. Rows of the head past `real_tokens` get no probability.
+    A model may have more logits than its tokenizer has tokens. Those after the first `real_tokens`
+    are given a probability of 0.
     """
     scaled = logits.astype(jnp.float32) / jnp.where(temperature > 0, temperature, 1)
     if real_tokens >= logits.shape[-1]:
@@ -24,9 +27,10 @@ def tempered(logits: Array, temperature: Number, real_tokens: int) -> Array:
 
 
 def moments(logits: Array) -> tuple[Array, Array]:
-    """The log of the normaliser and the entropy, from one exponential."""
+    """The log-sum-exp of `logits` and their softmax's entropy, exponentiating them only once."""
     shape = logits.shape[:-1]
-    logits = jnp.squeeze(logits, [i for i, size in enumerate(shape) if size == 1])  # see Norm
+    # On a CPU, JAX 0.10 sums several times slower if an axis has size 1.
+    logits = jnp.squeeze(logits, [i for i, size in enumerate(shape) if size == 1])
     top = logits.max(-1, keepdims=True)
     weights = jnp.exp(logits - top)
     total = weights.sum(-1)
@@ -48,7 +52,7 @@ def categorical_scores(logits: Array, tokens: Array) -> Scores:
 
 @categorical_scores.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Scores, Scores]:
-    """Written out, so that the backward pass is one sweep over the logits."""
+    """The derivative is written by hand, so that the backward pass reads the logits only once."""
     logits, tokens = primals
     normaliser, entropy = checkpoint_name(moments(logits), KEPT)
     logp, chosen = logits - normaliser[..., None], jnp.arange(logits.shape[-1]) == tokens[..., None]

@@ -1,4 +1,4 @@
-"""How a step's work is cut up: over devices, and into parts that fit in memory."""
+"""How a step's work is divided among the devices, and into micro-batches that fit in memory."""
 
 import dataclasses
 import math
@@ -13,6 +13,8 @@ from jaxrl_llm.models import layout
 
 # The tokens in a micro-batch on one device, when micro_batch is not set.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1280, 8192
+# A CPU's rows are made shorter for a small rollout, but they keep room for as many whole groups as
+# fit in this many tokens.
 _CPU_FEWEST = 320
 
 
@@ -23,7 +25,7 @@ def ceil_div(top: int, bottom: int) -> int:
 def check_shares(
     prompts: int, sample_batch: int | None, mesh: Mapping[str, int], hosts: int
 ) -> None:
-    """Refuse prompts that the devices and hosts cannot share equally."""
+    """Refuse a `prompts` or `sample_batch` that the devices and hosts cannot share equally."""
     shards = math.lcm(layout.batch_shards(mesh), hosts)
     require(
         prompts % shards == 0,
@@ -38,7 +40,7 @@ def check_shares(
 
 
 def training_devices(sampler_devices: int | None) -> list[Any]:
-    """All the devices but those that only sample."""
+    """The devices that train: all but the last `sampler_devices`, which only sample."""
     devices = list(jax.devices())
     if sampler_devices is None:
         return devices
@@ -53,21 +55,26 @@ def training_devices(sampler_devices: int | None) -> list[Any]:
 
 
 class Target(NamedTuple):
-    """The kind of device that a plan is for."""
+    """The kind of device that a plan is made for, which need not be present on this machine."""
 
     platform: str
-    bytes: float  # that a program may use on one
+    bytes: float  # the memory that a program may use on one such device
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """`train` explains the fields. With no mesh, the step runs on one device."""
+    """The settings that divide a step's work, and the sizes that follow from them.
+
+    `train` documents `micro_batch`, `sample_batch` and `mesh`. With no mesh, the step runs on one
+    device.
+    """
 
     micro_batch: int | None = None
     sample_batch: int | None = None
     mesh: Mesh | None = None
-    whole_groups: bool = False  # in one micro-batch, because a term compares their responses
-    target: Target | None = None  # in place of the mesh's own devices
+    # Keep each group in one micro-batch, because a term of the loss compares its responses.
+    whole_groups: bool = False
+    target: Target | None = None  # if set, choose sizes for this device and not for those present
 
     def __post_init__(self) -> None:
         require_counts(micro_batch=self.micro_batch, sample_batch=self.sample_batch)
@@ -81,9 +88,11 @@ class Sizes:
         sample_batch: int | None = None,
         sampler_devices: int | None = None,
     ) -> "Sizes":
-        """Sizes from a user's values. By default the prompts spread over all the devices.
+        """Check a user's settings, and build the mesh from the devices that are present.
 
-        The last `sampler_devices` are left out of the mesh.
+        With no `mesh`, the prompts are spread over as many devices as can share them equally, or
+        over all the devices if there are several hosts. The last `sampler_devices` devices are
+        left out of the mesh.
         """
         require_counts(sample_batch=sample_batch)
         devices = training_devices(sampler_devices)
@@ -94,7 +103,11 @@ class Sizes:
         return cls(micro_batch, sample_batch, grid)
 
     def for_sampler(self, count: int) -> "Sizes":
-        """The same on the last `count` devices, which split the weights as the others do."""
+        """These sizes, with a mesh of the last `count` devices, which only sample.
+
+        That mesh has the training mesh's `expert` and `tensor` axes, and as much of its `fsdp` axis
+        as divides the devices. The remaining devices go to its `data` axis.
+        """
         assert self.mesh is not None
         split = {axis: self.mesh.shape[axis] for axis in ("expert", "tensor")}
         each = math.prod(split.values())
@@ -108,7 +121,11 @@ class Sizes:
         return dataclasses.replace(self, mesh=layout.make_mesh(split, jax.devices()[-count:]))
 
     def sampler_calls(self, prompts: int) -> int:
-        """How many parts this many prompts are sampled in, by a policy that has no slots."""
+        """How many calls it takes to sample `prompts` prompts, `sample_batch` at a time.
+
+        This is for a policy without the language model's sampler, which takes all the prompts in
+        one call and feeds them through its own slots.
+        """
         at_once = self.sample_batch or prompts
         require(
             prompts % at_once == 0,
@@ -119,7 +136,8 @@ class Sizes:
     def grid(self, prompt_length: int, shape: Sequence[int], whole_groups: bool) -> tuple[int, int]:
         """How many prompts fit in a micro-batch on one device, and how many responses to each.
 
-        That is with all of them at their greatest length, in a rollout of `shape` `[P, G, T]`.
+        The rollout has the `shape` `[P, G, T]`. Every prompt is taken to have `prompt_length`
+        tokens, and every response T. With `whole_groups`, a group is never split.
         """
         _, group, length = shape
         if self.micro_batch is None:
@@ -130,16 +148,21 @@ class Sizes:
         return self.micro_batch // responses, responses
 
     def row_length(self, prompt_length: int, shape: Sequence[int], whole_groups: bool) -> int:
-        """The tokens in a packed row. With `micro_batch` it has room for what `grid` says."""
+        """The number of tokens in a packed row, which is one device's part of a micro-batch.
+
+        It starts from the prompts and responses that `grid` allows, and shrinks so that they are
+        shared evenly among the rows. The arguments are those of `grid`.
+        """
         count, group, length = shape
         prompts, responses = self.grid(prompt_length, shape, whole_groups)
-        if self.micro_batch is None and not whole_groups:  # a large group is cut
+        if self.micro_batch is None and not whole_groups:  # a large group may span rows
             responses = min(group, max(1, (self._tokens - prompt_length) // length))
-            if self.platform == "cpu":  # where small rows cost little, and waste less at the end
+            if self.platform == "cpu":  # short rows cost little here, and leave less padding
                 prompts = min(
                     prompts, max(count // 4, _CPU_FEWEST // (prompt_length + group * length), 1)
                 )
-        # Responses that all have the greatest length should leave no row half empty.
+        # Even out the rows, so that none is half empty when every response has the greatest length.
+        # Each group is split into `parts`, and each part needs its own copy of the prompt.
         parts = ceil_div(group, responses)
         micro_batches = ceil_div(count * parts, prompts * self.data_shards)
         prompts = ceil_div(count * parts, micro_batches * self.data_shards)
@@ -161,9 +184,9 @@ class Sizes:
 
     @property
     def device_bytes(self) -> float | None:
-        """The memory that a program may use on one device. A CPU states none."""
+        """The memory that a program may use on one device, or None if unreported, as on a CPU."""
         if self.target:
             return self.target.bytes
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        # In whole GiB, since all the hosts must compile the same program.
+        # Round down to whole GiB, so that hosts whose limits differ a little compile one program.
         return limit and limit // 2**30 * 2**30
