@@ -10,7 +10,7 @@ import pytest
 from cases import DENSE, SPARSE, Case
 
 from jaxrl_llm.models import decoder, grouped, layout
-from jaxrl_llm.models.kernels import cudnn, paged, trials
+from jaxrl_llm.models.kernels import cudnn, paged, platforms
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import choice, score
 from jaxrl_llm.step import micro_batches
@@ -28,7 +28,7 @@ def nothing_traced_is_reused():
 def test_a_copy_of_the_cache_and_a_loop_over_experts(monkeypatch):
     no_barrier = SimpleNamespace(lax=SimpleNamespace(optimization_barrier=lambda x: x))
     monkeypatch.setattr(paged, "jax", no_barrier)
-    monkeypatch.setattr(trials, "products_kernel", lambda platform: grouped.PLAIN)
+    monkeypatch.setattr(platforms, "products_kernel", lambda platform: grouped.PLAIN)
     case = Case("h100:1", SPARSE, {"data": 1})
     sampler = case.compile("sampler")
     assert checks.cache_copies(case, sampler)
@@ -89,7 +89,7 @@ def test_whole_logits_and_square_scores(monkeypatch):
         )
         return jnp.einsum("krtu,ukd->tkrd", weights, v)
 
-    monkeypatch.setattr(trials, "packed_kernel", lambda *x: obvious)
+    monkeypatch.setattr(platforms, "packed_kernel", lambda *x: obvious)
     monkeypatch.setattr(running, "LOGITS_SHARE", 1)
     case = Case("h100:1", DENSE, {"data": 1})
     compiled = [shape for x in case.compile("update").instructions for shape in x.shapes]

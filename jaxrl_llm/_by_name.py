@@ -14,6 +14,11 @@ from jaxrl_llm.errors import require
 T = TypeVar("T")
 
 
+def method_name(typed: str) -> str:
+    """A method's name as the command line spells it: "REINFORCE++" gives "reinforce-pp"."""
+    return typed.lower().replace("++", "-pp").replace("_", "-")
+
+
 def name_of(function: Any) -> str:
     """A function's name for messages, looking through `functools.partial`."""
     while isinstance(function, functools.partial):

@@ -14,7 +14,15 @@ from tiny import SGD, assert_close, take_step
 
 from jaxrl_llm import Rollout, methods
 from jaxrl_llm.models import blockwise, grouped, layout
-from jaxrl_llm.models.kernels import choice, cudnn, splash, trials, triton_paged, triton_products
+from jaxrl_llm.models.kernels import (
+    choice,
+    cudnn,
+    platforms,
+    splash,
+    trials,
+    triton_paged,
+    triton_products,
+)
 from jaxrl_llm.models.kernels.interpreter import interpreted
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import packing
@@ -102,7 +110,7 @@ def test_attention_on_packed_rows_of_random_lengths_is_the_plain_kind(exactly, m
         out, backward = jax.vjp(lambda *x: attention(*x, row), *qkv)
         return out, backward(jnp.cos(out))
 
-    kernel = trials.packed_kernel(exactly, 200)
+    kernel = platforms.packed_kernel(exactly, 200)
     for seed in range(3):
         rows = packing.pack(random_rollout(seed, 4, 3, 40, 160), 380, False).take(0, 2, 380)
         for row in zip(*rows.segments, strict=True):
@@ -114,7 +122,7 @@ def test_attention_on_packed_rows_of_random_lengths_is_the_plain_kind(exactly, m
 
 @pytest.mark.parametrize("products", ["plain", "gpu", "tpu"])
 def test_grouped_products_are_each_groups_own_and_never_read_the_spare_rows(products):
-    products = grouped.PLAIN if products == "plain" else trials.products_kernel(products)
+    products = grouped.PLAIN if products == "plain" else platforms.products_kernel(products)
     rng = np.random.default_rng(0)
     x, weights, d_out = (
         rng.normal(size=s).astype("f") for s in [(300, 96), (5, 48, 96), (300, 48)]

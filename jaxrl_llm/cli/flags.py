@@ -87,7 +87,7 @@ class Common(Episodes, Grading, Source):
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
-    """Adapters are scaled by alpha / rank: by default 2."""
+    """Adapters are scaled by alpha / rank. By default alpha is twice the rank."""
     micro_batch: int | None = None
     """Give a micro-batch room for this many of the longest responses. Lower it to save memory."""
 
@@ -112,7 +112,7 @@ class Train(Hosts, Common):
     sample_batch: int | None = None
     """Give the sampler slots for this many groups, over all devices. Lower it to save memory."""
     sampler_devices: int | None = None
-    """With --set lag=K, sample on this many devices while the others train. --mesh is theirs."""
+    """With --set lag=K, this many devices only sample. The others train, as --mesh says."""
     seed: int = 0
     """Fixes the order of the prompts and every random draw."""
     checkpoint_every: int | None = None

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from jaxrl_llm._by_name import method_name
 from jaxrl_llm.errors import require
 
 Flags: TypeAlias = dict[str, Any]
@@ -48,20 +49,16 @@ class Preset:
     def flags(self, method: str | None = None, steps: int | None = None) -> Flags:
         """Those of one of the `methods`. Any other keeps its own loss, and gets the rest."""
         method = method or next(iter(self.methods))
-        name = _spelt(method)
+        name = method_name(method)
         own = self.methods.get(name, {})
         settings = [*self.shared.get("set", []), *own.get("set", [])]
         method = own.get("method", method)
-        if _spelt(method) not in _WITH_A_CRITIC and ".py" not in method:
+        if method_name(method) not in _WITH_A_CRITIC and ".py" not in method:
             settings = [x for x in settings if not x.startswith("critic_")]
         if self.cosine:
             steps = steps or self.shared["steps"]
             settings += [f"warmup_steps={steps // 10}", f"decay_steps={steps}"]
         return self.shared | own | {"method": method, "set": settings}
-
-
-def _spelt(method: str) -> str:
-    return method.lower().replace("++", "-pp").replace("_", "-")
 
 
 def _set(*settings: str, **flags: Any) -> Flags:
@@ -234,7 +231,7 @@ def flags_of(name: str, given: Flags) -> Flags:
     """The flags of a preset, for the method and the steps that are `given`."""
     require(name in PRESETS, f"Unknown preset {name!r}. Use one of: {', '.join(PRESETS)}.")
     preset, method = PRESETS[name], given.get("method")
-    if method and _spelt(method) not in preset.methods:
+    if method and method_name(method) not in preset.methods:
         print(
             f"Note: {method} keeps its own loss. This preset has the paper's settings for "
             f"{', '.join(preset.methods)}.",

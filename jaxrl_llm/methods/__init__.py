@@ -17,6 +17,7 @@ Examples:
 
 from collections.abc import Callable
 
+from jaxrl_llm._by_name import method_name
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
 from jaxrl_llm.methods.critics import bpco, decoupled_ppo, ppo, vapo
@@ -76,7 +77,7 @@ __all__ = [
 
 def named(name: str) -> Callable[..., Method]:
     """Return the function that builds the method which the command line calls `name`."""
-    key = name.lower().replace("++", "-pp").replace("-", "_")
+    key = method_name(name).replace("-", "_")
     require(
         key in __all__,
         f"Unknown method {name!r}. Use FILE.py:NAME for your own, or one of: "

@@ -86,7 +86,7 @@ def _source_config(source: Path) -> dict[str, Any]:
 def leaves_out_vision(source: Path) -> bool:
     """Whether the model in `source` also reads images, which its export will not."""
     settings = _source_config(source)
-    return families.of(settings).is_multimodal(settings)
+    return families.of(settings).multimodal_of(settings) is not None
 
 
 def _config(source: Path, config: Config, dtype: str) -> dict[str, Any]:
@@ -165,10 +165,8 @@ def _write_weights(
 def _layers_prefix(source: Path) -> str:
     """What the layers' names start with, in the base that PEFT will load."""
     settings = _source_config(source)
-    family = families.of(settings)
-    if family.multimodal and family.is_multimodal(settings):
-        return family.multimodal.causal_lm_prefix
-    return "model."
+    multimodal = families.of(settings).multimodal_of(settings)
+    return multimodal.causal_lm_prefix if multimodal else "model."
 
 
 def _adapter_config(config: Config, adapters: Adapters, prefix: str) -> dict[str, Any]:

@@ -12,6 +12,15 @@ from jax import Array
 from jaxrl_llm.errors import require
 
 
+def parameters_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's `rope_parameters` (transformers 5) and `rope_scaling` (4), merged.
+
+    The result always has a `rope_type`, which older configs call `type` or leave out.
+    """
+    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+
+
 @dataclasses.dataclass(frozen=True)
 class Rope:
     """RoPE's settings: the base `theta` of its frequencies, and their scaling for long contexts.
@@ -26,10 +35,10 @@ class Rope:
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> "Rope":
-        """Read `rope_theta` and `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
-        rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        """Read the RoPE keys of a parsed `config.json`."""
+        rope = parameters_of(config)
         theta = float(rope.get("rope_theta") or config.get("rope_theta") or cls.theta)
-        kind = rope.get("rope_type") or rope.get("type") or "default"
+        kind = rope["rope_type"]
         require(
             kind in ("default", "linear", "llama3", "yarn"),
             f"RoPE scaling of type {kind!r} is not supported (default, linear, llama3 and yarn "

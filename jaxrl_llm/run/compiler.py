@@ -64,6 +64,12 @@ class Compiler:
         )
         return jitted.trace(*shapes)
 
+    def compile(
+        self, function: Callable[..., Any], *args: Any, donate: bool = False
+    ) -> Callable[..., Any]:
+        """The compiled program for arguments like these, which it takes as `program` does."""
+        return self.traced(function, *args, donate=donate).lower().compile()
+
     def __call__(
         self, name: str, function: Callable[..., Any], *args: Any, donate: bool = False
     ) -> Any:
@@ -75,6 +81,6 @@ class Compiler:
         key = name, structure, tuple(map(np.shape, leaves))
         if key not in self._compiled:
             with self.progress.compiling(name):
-                self._compiled[key] = self.traced(function, *args, donate=donate).lower().compile()
+                self._compiled[key] = self.compile(function, *args, donate=donate)
                 hosts.meet()
         return self._compiled[key](self.swept, self.setup, *args)

@@ -3,11 +3,11 @@
 import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxrl_llm._formats import FREE_SETTINGS, differing
 from jaxrl_llm.method import SETTINGS, Method, is_stale
@@ -35,19 +35,24 @@ def describe_teacher(teacher: Policy | None) -> dict[str, Any]:
     return {"teacher": getattr(teacher, "name", ""), "teacher_weights": digest(teacher)}
 
 
+def probed(method: Method, objectives: int, num_prompts: int) -> tuple[Array, Array]:
+    """The numbers of `probe` and of `wide_probe`, computed in one compiled program."""
+
+    def numbers() -> tuple[Array, Array]:
+        # The first release always probed with two prompts, which a variable may not suit.
+        first = probe(method, objectives, num_prompts if method.variables else 2)
+        return first, wide_probe(method, objectives, num_prompts)
+
+    return jax.jit(numbers)()
+
+
 def describe_code(methods: Sequence[Method], task: Any, num_prompts: int) -> dict[str, Any]:
     """The values of `CODE_SETTINGS`: what the methods compute, and the user's source behind it.
 
     A reward's source may hold a key, so only a hash of it is kept.
     """
-
-    def numbers(method: Method) -> Any:
-        objectives = len(task.reward_names)
-        # The first release always probed with two prompts, which a variable may not suit.
-        first = probe(method, objectives, num_prompts if method.variables else 2)
-        return first, wide_probe(method, objectives, num_prompts)
-
-    first, second = zip(*(jax.jit(partial(numbers, method))() for method in methods), strict=True)
+    objectives = len(task.reward_names)
+    first, second = zip(*(probed(x, objectives, num_prompts) for x in methods), strict=True)
     unused_in_training = ("diagnostics", "hyperparameters")
     parts = [x for each in methods for k, x in vars(each).items() if k not in unused_in_training]
     rewards = "\n".join(user_code.sources(task.rewards, _of_episodes(task)))

@@ -1,7 +1,6 @@
 """Rollouts from a text task: sample on the device, grade in Python, update on the device."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,19 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm import _hosts as hosts
-from jaxrl_llm.rewards import by_token
-from jaxrl_llm.rewards._reading import text_of
-from jaxrl_llm.rewards.calling import grades_by_group, load_onto, names_of
-from jaxrl_llm.rewards.grading import Lists, mean_score
+from jaxrl_llm.rewards.calling import grades_by_group, load_onto
 from jaxrl_llm.rollout import Prompts, Rollout, lengths_of
 from jaxrl_llm.run import held_out, stopping
 from jaxrl_llm.run.ahead import Ahead
 from jaxrl_llm.run.compiler import Compiler
 from jaxrl_llm.run.drawing import Drawing, Drawn
 from jaxrl_llm.run.grading import Grades
-from jaxrl_llm.run.parts import Parts, beside
+from jaxrl_llm.run.parts import Parts
 from jaxrl_llm.run.progress import Stopwatch
 from jaxrl_llm.run.record import Logs
+from jaxrl_llm.run.rewarding import Noted, Rewarding, total
 from jaxrl_llm.run.source import Segment, Source, pair_lines
 from jaxrl_llm.step import lag, learner, order
 from jaxrl_llm.step.carry import Carried
@@ -37,20 +34,8 @@ from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.encoded import Encoded, bucket
 from jaxrl_llm.tasks.privileged import Privileged
 
-Noted = dict[str, list[Any]]
-"""The values of each metric that one lane's rewards and monitors gave during a step."""
 # Seconds of grading in a round that repay a few more parts, each of which unstacks the weights.
 _CPU_OVERLAP, _ACCELERATOR_OVERLAP = 5.0, 0.2
-
-
-class _Graded(NamedTuple):
-    """What one host found for some groups of one lane."""
-
-    scores: np.ndarray  # [P, G, rewards and monitors]
-    rewards: np.ndarray
-    token_rewards: np.ndarray | None
-    trace_lengths: Any
-    log: dict[str, Any]
 
 
 class Collected(NamedTuple):
@@ -77,6 +62,7 @@ class TextSource(Source):
     steps: int  # in the whole run, which rewards may ask
     privileged: Privileged | None = None
     _grading_is_slow: bool = True  # as the last round showed
+    _ahead: Ahead = dataclasses.field(init=False, repr=False)
 
     @functools.cached_property
     def _parts(self) -> Parts:
@@ -93,13 +79,13 @@ class TextSource(Source):
         self.drawing = Drawing(Compiler(setup, self.compiler.progress), self.data, apart=True)
         self.drawing.compiler.place_setup()
 
-    @functools.cached_property
-    def _ahead(self) -> Ahead:
-        return Ahead(self)
+    @property
+    def _rewarding(self) -> Rewarding:
+        return Rewarding(self.setup, self.data, self.steps, self.compiler.progress)
 
     def start(self, seed: Any) -> State:
         state, method = super().start(seed), self.setup.method
-        self.__dict__.pop("_ahead", None)  # it may hold responses of a sweep's earlier lanes
+        self._ahead = Ahead(self)  # the last one may hold responses of a sweep's earlier lanes
         if method.carry:  # the first prompts of all
             ids = [
                 order.next_on_host(self.setup, int(x), 0)[: method.carry] for x in np.ravel(seed)
@@ -121,7 +107,9 @@ class TextSource(Source):
             entropy=zeros,
             rewards=np.zeros((*zeros.shape[:2], count), "f"),
             trace_lengths=each if self.data.has_traces else None,
-            token_rewards=np.zeros((*zeros.shape, count), "f") if self._places_rewards else None,
+            token_rewards=np.zeros((*zeros.shape, count), "f")
+            if self._rewarding.places_rewards
+            else None,
         )
 
     def with_carried(self, state: State, carried: Carried | None) -> State:
@@ -169,12 +157,14 @@ class TextSource(Source):
         carried = None
         noted: dict[Any, Noted] = {x: collections.defaultdict(list) for x in np.ndindex(lanes)}
         for attempt in range(self.setup.method.sampling_rounds):
-            grades = self._blank_grades(lanes, step, attempt)
+            grades = self._rewarding.blank_grades(lanes, step, attempt)
             drawn = first if first and attempt == 0 else self.draw(state, attempt, grades.get(()))
             watch.lap("sample_seconds")
             stopping.check()
 
-            by_host, samples = self._grade(drawn, grades, while_grading if attempt == 0 else None)
+            by_host, samples = self._rewarding.grade(
+                drawn, grades, while_grading if attempt == 0 else None
+            )
             carried = _next_carried(carried, drawn.carried, experience)
             state = state._replace(carried=carried)
             logs.setdefault("samples", samples)
@@ -185,7 +175,9 @@ class TextSource(Source):
                     own = collections.defaultdict(list)
                 shares = [found[lane] for found in by_host if lane in found]
                 part = jax.tree.map(itemgetter(lane), drawn.rollout)
-                graded.append(self._with_rewards(part, shares, own, with_monitors=attempt == 0))
+                graded.append(
+                    self._rewarding.with_rewards(part, shares, own, with_monitors=attempt == 0)
+                )
             experience = self.select(_stacked(graded, lanes), experience, drawn.usage)
             watch.lap("reward_seconds")
             stopping.check()
@@ -202,7 +194,7 @@ class TextSource(Source):
             pairs = experience.rollout
             logs["pairs"] = pair_lines(pairs, experience.kept, self.data.written(pairs))
         names = dict.fromkeys(name for own in noted.values() for name in own)
-        totals = [{name: _total(own[name]) for name in names} for own in noted.values()]
+        totals = [{name: total(own[name]) for name in names} for own in noted.values()]
         return Collected(experience, _stacked(totals, lanes), logs, carried)
 
     def next_ids(self, state: State, attempt: int) -> np.ndarray:
@@ -217,20 +209,6 @@ class TextSource(Source):
 
     def widest_prompts(self) -> Prompts:
         return self.drawing.prompts(np.zeros(self.setup.method.prompts, int), widest=True)
-
-    def _blank_grades(self, lanes: tuple[int, ...], step: int, attempt: int) -> dict[Any, Grades]:
-        """For this host's share of a round: some of a sweep's lanes, or some of a run's groups.
-
-        Monitors see only a step's first round.
-        """
-        task, needs = self.data.task, self.setup.needs
-        functions = (*task.rewards, *(task.monitors if attempt == 0 else ()))
-        if lanes:
-            mine: list[Any] = [(int(i),) for i in hosts.share(np.arange(*lanes))]
-            shape = needs.prompts, needs.responses
-        else:
-            mine, shape = [()], (len(hosts.share(np.arange(needs.prompts))), needs.responses)
-        return {x: Grades(self.data, functions, shape, needs.pairs, step, self.steps) for x in mine}
 
     def draw(
         self,
@@ -256,91 +234,6 @@ class TextSource(Source):
             grades.add_ended(*hosts.share((rollout, ended)))
 
         return self.drawing.draw(state, attempt, ids, grade_ended)
-
-    def _grade(
-        self, drawn: Drawn, grades: dict[Any, Grades], meanwhile: Callable[[], Any] | None
-    ) -> tuple[list[dict[Any, _Graded]], list[dict[str, Any]]]:
-        """Grade this host's share. Returns each host's results by lane, and one group as text."""
-        task, found, samples = self.data.task, {}, list[dict[str, Any]]()
-        rollout, thread = (
-            drawn.rollout,
-            beside(meanwhile) if meanwhile else contextlib.nullcontext(),
-        )
-        with hosts.together(), thread, stopping.while_grading((*task.rewards, *task.monitors)):
-            for lane, own in grades.items():
-                part = jax.tree.map(itemgetter(lane), rollout) if lane else hosts.share(rollout)
-                own.episodes = drawn.episodes.of_lane(lane) if drawn.episodes else ()
-                found[lane], first_group = self._grade_share(part, own)
-                samples = samples or first_group
-        return hosts.gather(found), samples
-
-    def _grade_share(
-        self, rollout: Rollout, grades: Grades
-    ) -> tuple[_Graded, list[dict[str, Any]]]:
-        task, group = self.data.task, self.setup.method.group
-        own, responses = grades.finish(rollout)
-        scores, log, lists = grades.scores, grades.log, grades.lists
-        count = len(task.rewards)
-        samples = [
-            {
-                "prompt": responses["prompts"][i],
-                "completion": responses["completions"][i],
-                "finished": responses["finished"][i],
-                "rewards": dict(zip(task.reward_names, scores[0, i].tolist(), strict=False)),
-            }
-            for i in range(group)
-        ]
-        for name in [name for name in log if name.startswith("extra/")]:
-            for sample, value in zip(samples, log.pop(name), strict=False):
-                sample.setdefault(name.removeprefix("extra/"), value)
-        rewards = scores[..., :count] if count else np.zeros((*own.finished.shape, 1), np.float32)
-        lists = {place: given for place, given in lists.items() if place[1] < count}
-        rewards, token_rewards = self._on_tokens(own, responses, rewards, lists)
-        return _Graded(scores, rewards, token_rewards, own.trace_lengths, log), samples
-
-    def _with_rewards(
-        self, rollout: Rollout, shares: list[_Graded], noted: Noted, with_monitors: bool
-    ) -> Rollout:
-        """One lane's rollout with the hosts' `shares` of its rewards. What they logged is noted."""
-        task, group = self.data.task, self.setup.method.group
-        for share in shares:
-            for name, value in share.log.items():
-                noted[f"rewards/{name}"].append(value)
-        arrays = (share._replace(log={}) for share in shares)
-        whole: _Graded = jax.tree.map(lambda *parts: np.concatenate(parts), *arrays)
-        monitors = task.monitors if with_monitors else ()
-        for k, name in enumerate(names_of(monitors), len(task.rewards)):
-            noted[f"monitor/{name}"].append(float(mean_score(whole.scores[:, :group, k], (0, 1))))
-        return rollout._replace(
-            rewards=whole.rewards,
-            token_rewards=whole.token_rewards,
-            trace_lengths=whole.trace_lengths,
-        )
-
-    @property
-    def _places_rewards(self) -> bool:
-        """Whether the method reads which tokens earned a reward."""
-        return "token_rewards" in self.setup.needs.inputs and not self.setup.needs.pairs
-
-    def _on_tokens(
-        self, rollout: Rollout, responses: dict[str, list[Any]], rewards: np.ndarray, lists: Lists
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Move the rewards that were given by token or by span from their responses to tokens."""
-        if not self._places_rewards:
-            if lists:
-                self.compiler.progress.once(
-                    "Note: this method uses only the sum of a response's token rewards. To use "
-                    "their places, take ppo, bpco, reinforce-pp or an advantage that names "
-                    "token_rewards."
-                )
-            return rewards, None
-        rewards, earned = rewards.copy(), np.zeros((*rollout.mask.shape, rewards.shape[-1]), "f")
-        for (i, k), given in lists.items():
-            response = np.unravel_index(i, rollout.finished.shape)
-            ids, text = responses["completion_ids"][i], text_of(responses["completions"][i])
-            each = by_token.on_tokens(given, ids, text, self.data.tokenizer.decode)
-            earned[response][rollout.mask[response], k], rewards[response][k] = each, 0
-        return rewards, earned
 
     def select(
         self, graded: Rollout, earlier: Experience | None = None, usage: Metrics | None = None
@@ -414,10 +307,3 @@ def _next_carried(
 def _stacked(trees: list[Any], lanes: tuple[int, ...]) -> Any:
     """One tree with a first axis of lanes, or the only tree of a single run."""
     return jax.tree.map(lambda *parts: np.stack(parts), *trees) if lanes else trees[0]
-
-
-def _total(values: list[Any]) -> Any:
-    """Counts, which are whole numbers, add up. Anything else is averaged."""
-    if not values:
-        return np.nan
-    return sum(values) if isinstance(values[0], int) else np.mean(values)

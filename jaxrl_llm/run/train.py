@@ -116,12 +116,12 @@ def train(
         micro_batch: How much one device processes in one forward and backward pass, counted in
             responses of the greatest allowed length. A language model packs shorter responses into
             that room, so more of them may fit. Lower it if training runs out of memory: it changes
-            memory and speed, never the result. None chooses a size that suits the device.
+            the result only by rounding. None chooses a size that suits the device.
         sample_batch: How many groups of responses are generated at once, over all devices. Lower it
-            to shrink the key-value cache. It changes no token that a language model samples. None
-            generates all groups at once, but on a CPU at most 64 responses. A policy that defines
-            its own `sample` is called with this many prompts at a time, so its random draws do
-            change.
+            to shrink the key-value cache. A language model's samples then change only by rounding,
+            unless the method has `carry`. None generates all groups at once, but on a CPU at most
+            64 responses. A policy that defines its own `sample` is called with this many prompts at
+            a time, so its random draws do change.
         mesh: How to spread the work over devices, as a size for any of the axes `data`, `fsdp`,
             `expert` and `tensor`, such as `{"fsdp": 4, "tensor": 2}`. None uses the mesh that the
             policy was loaded onto. If there is none, it uses data parallelism over as many devices

@@ -25,7 +25,7 @@ def of(config: Mapping[str, Any]) -> Family:
     """The family of a parsed `config.json`."""
     kind = config.get("model_type")
     for family in FAMILIES:
-        if kind == family.model_type or family.is_multimodal(config):
+        if kind == family.model_type or family.multimodal_of(config):
             return family
     raise InputError(
         f"The architecture {kind!r} is not supported. Use a model of one of these families: "
@@ -36,7 +36,8 @@ def of(config: Mapping[str, Any]) -> Family:
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `config.json` of the language model alone, taken out of a multimodal one if need be."""
     family = of(config)
-    if not (family.multimodal and family.is_multimodal(config)):
+    multimodal = family.multimodal_of(config)
+    if multimodal is None:
         return dict(config)
     text = config.get("text_config")
     require(isinstance(text, dict), "config.json has no 'text_config'. Save the model again.")
@@ -45,7 +46,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         **config["text_config"],
         **{key: config[key] for key in outer if config.get(key) is not None},
         "model_type": family.model_type,
-        "architectures": [family.multimodal.text_class],
+        "architectures": [multimodal.text_class],
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.models.config import AttentionLayer, Config, Kind
-from jaxrl_llm.models.rope import Rope
+from jaxrl_llm.models.rope import Rope, parameters_of
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -65,9 +65,7 @@ class Multimodal(NamedTuple):
 
 def usual_rope_keys(config: Mapping[str, Any], c: Config) -> dict[str, Any]:
     """The RoPE keys for an exported `config.json`, in the forms of both transformers 4 and 5."""
-    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    rope |= {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
-    rope |= {"rope_theta": c.rope.theta}
+    rope = parameters_of(config) | {"rope_theta": c.rope.theta}
     keys = {"rope_parameters": rope, "rope_theta": c.rope.theta}
     if rope["rope_type"] != "default":
         keys["rope_scaling"] = rope
@@ -98,8 +96,11 @@ class Family:
     unused_tensors: tuple[str, ...] = ()
     rope_keys: Callable[[Mapping[str, Any], Config], dict[str, Any]] = usual_rope_keys
 
-    def is_multimodal(self, config: Mapping[str, Any]) -> bool:
-        return bool(self.multimodal and config.get("model_type") == self.multimodal.model_type)
+    def multimodal_of(self, config: Mapping[str, Any]) -> Multimodal | None:
+        """`multimodal` if `config` is that of such a checkpoint, and otherwise None."""
+        if self.multimodal and config.get("model_type") == self.multimodal.model_type:
+            return self.multimodal
+        return None
 
 
 def rotated_share(s: Mapping[str, Any]) -> float:

@@ -7,7 +7,7 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.models.config import AttentionLayer, Config
 from jaxrl_llm.models.families import family
 from jaxrl_llm.models.families.family import FULL, SLIDING, Family, Multimodal, Settings
-from jaxrl_llm.models.rope import Rope
+from jaxrl_llm.models.rope import Rope, parameters_of
 
 # transformers' defaults. The larger checkpoints' configs list only what differs from these.
 _DEFAULTS = {
@@ -41,9 +41,8 @@ def _rope_parameters(s: Mapping[str, Any], layer_type: str) -> dict[str, Any]:
         f"Gemma 3's rope_parameters must be given under {FULL} and {SLIDING}. Correct config.json.",
     )
     rope = {"rope_theta": s.get(key) or theta, **(by_type.get(layer_type) or {})}
-    if layer_type == FULL:
-        rope |= s.get("rope_scaling") or {}
-    return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+    scaling = s.get("rope_scaling") if layer_type == FULL else None
+    return parameters_of({"rope_parameters": rope, "rope_scaling": scaling})
 
 
 def _read(s: Settings) -> Config:

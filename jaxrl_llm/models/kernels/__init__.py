@@ -8,6 +8,6 @@ A policy's `attention` setting chooses a whole column of this table.
 | Attention while decoding | `cache.py` | `paged.py` | `paged.py` |
 | The experts' products | `grouped.py` | `triton_products.py` | `megablox.py` |
 
-`choice.py` picks the kernels. Before a kernel's first use on a real device, `trials.py` compares it
-with plain JAX, which is used in its place if the two disagree.
+`choice.py` picks the kernels, and `platforms.py` imports them. Before a kernel's first use on a
+real device, `trials.py` compares it with plain JAX, which is used in its place if the two disagree.
 """

@@ -9,7 +9,7 @@ from jaxrl_llm.models import blockwise, grouped
 from jaxrl_llm.models.cache import AttentionCache, Cache
 from jaxrl_llm.models.config import Config, DeltaLayer, Kind, layer_kinds
 from jaxrl_llm.models.delta_cache import DeltaCache
-from jaxrl_llm.models.kernels import trials
+from jaxrl_llm.models.kernels import platforms, trials
 from jaxrl_llm.models.segments import Segments
 
 Attention: TypeAlias = Literal["plain", "cudnn", "splash"]
@@ -45,9 +45,11 @@ def packed_attention(
     """The attention function for packed rows in which no token sees more than `longest` tokens."""
     platform = _platform(trials.packed_attention, kernels, config)
     if window is None or window >= longest:
-        return trials.packed_kernel(platform, longest) if platform else blockwise.attention
+        return platforms.packed_kernel(platform, longest) if platform else blockwise.attention
     # The cuDNN path takes whole sequences and cannot apply a window, so a GPU uses plain JAX here.
-    kernel = trials.packed_kernel(platform, longest) if platform == "tpu" else blockwise.attention
+    kernel = (
+        platforms.packed_kernel(platform, longest) if platform == "tpu" else blockwise.attention
+    )
     return lambda q, k, v, segments: kernel(q, k, v, segments.within(window))
 
 
@@ -63,7 +65,7 @@ def caches(kernels: Attention, config: Config, dtype: Any, longest: int) -> list
         if kind.window is not None and kind.window < longest:  # the paged kernels have no window
             return AttentionCache(config, dtype, kind.window)
         if platform := _platform(trials.decoding_attention, kernels, config):
-            return trials.decoding_kernel(platform, config, dtype)
+            return platforms.decoding_kernel(platform, config, dtype)
         return AttentionCache(config, dtype)
 
     return [cache(kind) for kind in layer_kinds(config)]
@@ -72,4 +74,4 @@ def caches(kernels: Attention, config: Config, dtype: Any, longest: int) -> list
 def products(kernels: Attention, config: Config) -> grouped.Products:
     """The grouped matrix products for the experts."""
     platform = _platform(trials.expert_products, kernels, config)
-    return trials.products_kernel(platform) if platform else grouped.PLAIN
+    return platforms.products_kernel(platform) if platform else grouped.PLAIN

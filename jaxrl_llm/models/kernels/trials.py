@@ -1,7 +1,6 @@
 """Compare each kernel with plain JAX, on a tiny input with the model's own heads and widths.
 
 A trial returns the largest error in any output or gradient, relative to that array's largest entry.
-The kernels are imported only here, and only when they are asked for.
 """
 
 import functools
@@ -19,37 +18,12 @@ from jax import Array
 from jaxrl_llm.models import blockwise, grouped
 from jaxrl_llm.models.cache import AttentionCache, Cache, Room, Rows
 from jaxrl_llm.models.config import Config
+from jaxrl_llm.models.kernels import platforms
 from jaxrl_llm.models.segments import Segments
 
 Trial = Callable[[str, Config, Any], float]
 """`trial(platform, config, dtype)` gives the error of that platform's kernel in that type."""
 TOLERANCE = 0.04  # bfloat16's rounding gives about 0.01, and one wrong key or row far more
-
-
-def packed_kernel(platform: str, longest: int) -> Callable[[Array, Array, Array, Segments], Array]:
-    if platform == "tpu":
-        from jaxrl_llm.models.kernels import splash
-
-        return splash.attention
-    from jaxrl_llm.models.kernels import cudnn
-
-    return partial(cudnn.attention, longest=longest)
-
-
-def decoding_kernel(platform: str, config: Config, dtype: Any) -> Cache:
-    from jaxrl_llm.models.kernels.paged import PagedCache
-
-    return PagedCache(config, dtype, platform)
-
-
-def products_kernel(platform: str) -> grouped.Products:
-    if platform == "tpu":
-        from jaxrl_llm.models.kernels import megablox
-
-        return megablox.PRODUCTS
-    from jaxrl_llm.models.kernels import triton_products
-
-    return triton_products.PRODUCTS
 
 
 def _random(dtype: Any, *shapes: tuple[int, ...]) -> list[Array]:
@@ -83,7 +57,7 @@ def packed_attention(platform: str, config: Config, dtype: Any) -> float:
         return out, backward(_random(out.dtype, out.shape)[0][::-1])
 
     return _error(
-        run, packed_kernel(platform, 150), blockwise.attention, _heads(config, dtype, 250)
+        run, platforms.packed_kernel(platform, 150), blockwise.attention, _heads(config, dtype, 250)
     )
 
 
@@ -110,7 +84,10 @@ def decoding_attention(platform: str, config: Config, dtype: Any) -> float:
         by_step = [x[:16].reshape(4, 4, *x.shape[1:]) for x in (q, k, v)]
         return jax.lax.scan(step, memory, (jnp.arange(4), *by_step))[1]
 
-    kernel, plain = decoding_kernel(platform, config, dtype), AttentionCache(config, jnp.float32)
+    kernel, plain = (
+        platforms.decoding_kernel(platform, config, dtype),
+        AttentionCache(config, jnp.float32),
+    )
     return _error(run, kernel, plain, _heads(config, dtype, 16 + lengths.sum()))
 
 
@@ -124,7 +101,7 @@ def expert_products(platform: str, config: Config, dtype: Any) -> float:
         return out[:used], d_x[:used], d_weights
 
     shapes = (256, config.width), (4, config.mlp_width, config.width), (256, config.mlp_width)
-    return _error(run, products_kernel(platform), grouped.PLAIN, _random(dtype, *shapes))
+    return _error(run, platforms.products_kernel(platform), grouped.PLAIN, _random(dtype, *shapes))
 
 
 @functools.cache
