@@ -9,6 +9,8 @@ export TPU_SKIP_MDS_QUERY = 1
 quickstart: $(VENV)/.core
 	$(BIN)/jaxrl-llm train
 
+# The compiled programs are kept, so a later run compiles only those that have changed.
+test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
 

@@ -38,7 +38,7 @@ def main(study: Study) -> None:
     }
     task = tasks.questions(256, a=2, b=5, held_out=256)
     options = {"steps": 100, "prompts": 16, "group": 16, "rates": HIGH_RATES}
-    compare(tuned(study, variants, task.policy(), task, **options), axes=gaps)
+    compare(tuned(study, study.first(2, variants), task.policy(), task, **options), axes=gaps)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def main(study: Study) -> None:
             search={"lr": rates[1:], "critic_lr": (0.003, 0.01)},
             **single,
         )
-    for name, (method, steps) in list(rivals.items())[: study.size(None, 1)]:
+    for name, (method, steps) in study.first(1, rivals).items():
         results |= tuned(study, {name: method}, task.policy(), task, steps=steps, rates=rates)
 
     compare(results, axes=gaps)

@@ -25,7 +25,7 @@ def method(bounds: Callable[..., tuple[Array, Array]], width: float = 1.0) -> Me
 def main(study: Study) -> None:
     panels = dict(zip((HELD_OUT, "entropy"), study.panels(2), strict=True))
     task = tasks.questions(256, a=0.5, b=5, choices=16, held_out=256)
-    recipes = {name: partial(method, bounds) for name, bounds in BOUNDS.items()}
+    recipes = {name: partial(method, bounds) for name, bounds in study.first(2, BOUNDS).items()}
     grid = {"width": study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])}
     options = {"steps": 100, "prompts": 16, "grid": grid}
     results, every_rate = tuned_and_every_rate(study, recipes, task.policy(), task, **options)
@@ -45,7 +45,7 @@ def main(study: Study) -> None:
 
     for width in grid["width"]:
         fixed = results["fixed"].sel(width=width)
-        for name in list(BOUNDS)[1:]:
+        for name in list(recipes)[1:]:
             own = results[name].sel(width=width), every_rate[name].sel(width=width, lr=fixed["lr"])
             apart, shared = (shown(final(x[HELD_OUT] - fixed[HELD_OUT])) for x in own)
             print(f"{name} minus fixed at width {width}: {apart} tuned, {shared} at fixed's rate")

@@ -14,7 +14,7 @@ def main(study: Study) -> None:
         for clipping, limit in (("unclipped", None), ("clipped at 1", 1.0))
         for name, otm in (("mean", False), ("OTM", True))
     }
-    results = tuned(study, variants, task.policy(), task, steps=100, prompts=16)
+    results = tuned(study, study.first(2, variants), task.policy(), task, steps=100, prompts=16)
     curves(learning, results, HELD_OUT)
     compare(results, axes=gaps)
     mean, otm = results["mean, unclipped"], results["OTM, unclipped"]

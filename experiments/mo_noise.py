@@ -28,7 +28,7 @@ def main(study: Study) -> None:
         "bnpo": methods.bnpo(warmup_steps=0),
         "dr-grpo": methods.dr_grpo(),
     }
-    results = tuned(study, rivals, task.policy(), task, steps=100, prompts=8)
+    results = tuned(study, study.first(2, rivals), task.policy(), task, steps=100, prompts=8)
     curves(learning, results, HELD_OUT)
     curves(pull, results, "objective/noise/correlation")
     compare(results, axes=gaps)

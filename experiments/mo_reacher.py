@@ -29,7 +29,8 @@ def main(study: Study) -> None:
     learning, gaps = study.panels(2)
     task, options = tasks.reacher(), {"steps": 150, **SET_UP}
     rates = (3e-3, 1e-2, 3e-2, 0.1, 0.3)
-    results = tuned(study, RIVALS, task.policy(), task, metric="reward", rates=rates, **options)
+    rivals = study.size(RIVALS, {"mo-grpo": RIVALS["mo-grpo"]})
+    results = tuned(study, rivals, task.policy(), task, metric="reward", rates=rates, **options)
     *constant, random = untrained_scores(task)
     print(f"Constant actions score {np.round(constant, 3)}, and random ones {random:.3f}.")
     learning.axhline(max(constant), color="grey", linestyle="--", label="the best constant action")

@@ -14,7 +14,7 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -206,11 +206,17 @@ def copy(source: Any, target: Any) -> None:
             file.write(files.cat_file(name))
 
 
-def refuse_folder_renames() -> None:
-    """From now on this process can rename no folder and link no file, as under gcsfuse."""
+def refuse_folder_renames() -> Callable[[], None]:
+    """Let this process rename no folder and link no file, as under gcsfuse.
+
+    Returns a function that allows both again.
+    """
+    allowed = threading.Event()
 
     def refuse(event: str, args: tuple[Any, ...]) -> None:
-        if event == "os.link" or (event == "os.rename" and os.path.isdir(args[0])):
+        is_refused = event == "os.link" or (event == "os.rename" and os.path.isdir(args[0]))
+        if is_refused and not allowed.is_set():
             raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), args[0])
 
     sys.addaudithook(refuse)
+    return allowed.set

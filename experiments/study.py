@@ -90,6 +90,10 @@ class Study:
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
 
+    def first(self, count: int, variants: Mapping[str, T]) -> dict[str, T]:
+        """All the `variants`, or with `quick` the first `count`, since each has its own program."""
+        return dict(list(variants.items())[: self.size(None, count)])
+
     @property
     def seeds(self) -> int:
         return self.size(24, 3)

@@ -1,8 +1,10 @@
+import contextlib
 import gc
 import importlib.metadata
 import os
 import tempfile
 import uuid
+from unittest import mock
 
 import stores
 
@@ -22,6 +24,7 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="8",
     JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR", _cache.name),
     JAX_DEFAULT_MATMUL_PRECISION="highest",
+    OMP_NUM_THREADS="1",  # torch's idle threads would spin on the other worker's core
     HF_HUB_OFFLINE="1",
     TPU_SKIP_MDS_QUERY="1",
 )
@@ -29,12 +32,14 @@ os.environ.update(
 import jax  # noqa: E402
 import psutil  # noqa: E402
 import pytest  # noqa: E402
+import sharing  # noqa: E402
 import tiny  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 gc.set_threshold(100_000, 20, 100)  # tracing makes many objects that live long
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+sharing.install()
 _cleared_at = 0  # the process's size in bytes
 
 
@@ -49,8 +54,16 @@ def _bounded_memory():
     yield
     if (size := psutil.Process().memory_info().rss) > max(6 * 2**30, _cleared_at + 2**28):
         _cleared_at = size
+        sharing.clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def on_host():
+    """Like `monkeypatch.setattr`, for code that is never traced. Programs are still shared."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *what: stack.enter_context(mock.patch.object(*what))
 
 
 @pytest.fixture(scope="session")
@@ -71,10 +84,10 @@ def _servers():
 
 
 @pytest.fixture
-def faults(_servers, monkeypatch, tmp_path):
+def faults(_servers, tmp_path):
     """Serves s3://bucket and gs://bucket. A test may set the `share` of requests that fail."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "downloads")
-    yield _servers
+    with mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "downloads"):
+        yield _servers
     _servers.share = 0
 
 

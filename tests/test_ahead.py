@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ def run(policy, reward=low, **options):
     return train("rloo", policy, tasks.TextTask(ROWS, [reward]), **options)
 
 
-def watched(policy, monkeypatch, **options):
+def watched(policy, **options):
     """A run, each step's rollout, and the weights before each step."""
     seen, weights, learn = [], [policy], TextSource.learn
 
@@ -41,8 +42,7 @@ def watched(policy, monkeypatch, **options):
         seen.append(source.with_prompts(experience).rollout)
         return learn(source, state, experience, watch)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(TextSource, "learn", note)
+    with mock.patch.object(TextSource, "learn", note):
         result = run(policy, callbacks=[lambda _, __, policy: weights.append(policy)], **options)
     return result, seen, weights
 
@@ -52,11 +52,9 @@ def drawn_by(weights, rollout):
     return np.array([abs(tiny.score(x, rollout).logp - rollout.logp) < 2e-6 for x in weights])
 
 
-def test_a_batch_is_drawn_by_the_weights_of_lag_steps_before_with_its_usual_prompts(
-    policy, monkeypatch
-):
-    _, usual, _ = watched(policy, monkeypatch)
-    result, seen, weights = watched(policy, monkeypatch, lag=2)
+def test_a_batch_is_drawn_by_the_weights_of_lag_steps_before_with_its_usual_prompts(policy):
+    _, usual, _ = watched(policy)
+    result, seen, weights = watched(policy, lag=2)
     for step, (rollout, other) in enumerate(zip(seen, usual, strict=True)):
         matches = drawn_by(weights, rollout)[:, rollout.mask].all(-1)
         assert np.flatnonzero(matches).tolist() == [max(0, step - 2)]
@@ -109,7 +107,7 @@ def test_lag_is_swept_like_any_count():
     assert not np.allclose(runs.metrics["loss"][0, 1], alone.metrics["loss"])
 
 
-def test_the_next_batch_is_drawn_while_a_reward_is_computed(policy, monkeypatch):
+def test_the_next_batch_is_drawn_while_a_reward_is_computed(policy, on_host):
     draws, draw = threading.Semaphore(0), TextSource.draw
 
     def counted(*args, **options):
@@ -124,7 +122,7 @@ def test_the_next_batch_is_drawn_while_a_reward_is_computed(policy, monkeypatch)
             assert draws.acquire(timeout=120)
         return low(completion_ids)
 
-    monkeypatch.setattr(TextSource, "draw", counted)
+    on_host(TextSource, "draw", counted)
     run(policy, waiting, lag=1, steps=3)
 
 
@@ -134,8 +132,8 @@ def test_devices_that_only_sample_give_the_same_run(policy):
     assert_close(untimed(apart.metrics), untimed(shared.metrics), 1e-4)
 
 
-def test_carried_tokens_keep_their_log_probs_and_no_prompt_is_lost(policy, monkeypatch):
-    result, seen, weights = watched(policy, monkeypatch, carry=3, sample_batch=4)
+def test_carried_tokens_keep_their_log_probs_and_no_prompt_is_lost(policy):
+    result, seen, weights = watched(policy, carry=3, sample_batch=4)
     mixed = 0
     for step, rollout in enumerate(seen):
         assert (rollout.finished | rollout.mask.all(-1)).all()

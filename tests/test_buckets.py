@@ -15,6 +15,7 @@ from tiny import ONE, FirstToken, assert_close, untimed
 
 from jaxrl_llm import Evaluation, InputError, Runs, data, sweep, train
 from jaxrl_llm._formats import COMMIT_FILE, read_lines, saved_steps
+from jaxrl_llm._outputs import Output
 from jaxrl_llm._paths import at, filesystem
 from jaxrl_llm.cli import main
 from jaxrl_llm.evaluation import sampling
@@ -91,18 +92,12 @@ def test_each_command_gives_what_it_gives_locally(
     assert os.listdir() == []
 
 
-def test_so_does_a_folder_that_refuses_to_rename_folders(local, model_folder, tmp_path):
+def test_so_does_a_folder_that_refuses_to_rename_folders(local, model_folder, tmp_path, request):
     prepare(tmp_path, model_folder)
-    *earlier, last = (line.split() for line in commands(tmp_path))
-    first = f"""
-import os, pytest, stores
-from jaxrl_llm.cli import main
-stores.refuse_folder_renames()
-pytest.raises(OSError, os.rename, {str(tmp_path / "model")!r}, "other")
-assert not any(map(main, {earlier}))
-"""
-    eight = {"JAX_NUM_CPU_DEVICES": "8"}  # for which the programs are in the cache
-    machines.finish([machines.Machine(tmp_path / "home", last, eight, first)])
+    request.addfinalizer(stores.refuse_folder_renames())
+    with pytest.raises(OSError, match="not supported"):
+        os.rename(tmp_path / "model", tmp_path / "other")
+    assert not any(main(line.split()) for line in commands(tmp_path))
     assert_same(tmp_path, local)
 
 
@@ -152,7 +147,7 @@ def test_an_outage_is_not_taken_for_an_empty_folder(bucket, monkeypatch):
     assert at(bucket).versions() == before
 
 
-def test_an_evaluation_that_gets_sigterm_keeps_its_batches(bucket, local, monkeypatch):
+def test_an_evaluation_that_gets_sigterm_keeps_its_batches(bucket, local, on_host):
     answer, calls = sampling.answer, []
 
     def signalled(*args, **options):
@@ -161,8 +156,8 @@ def test_an_evaluation_that_gets_sigterm_keeps_its_batches(bucket, local, monkey
             os.kill(os.getpid(), signal.SIGTERM)
         return answer(*args, **options)
 
-    monkeypatch.setattr(sampling, "answer", signalled)
-    monkeypatch.setattr("jaxrl_llm._outputs.Output.upload_if_due", lambda self: None)
+    on_host(sampling, "answer", signalled)
+    on_host(Output, "upload_if_due", lambda self: None)
     line = f"eval --model {local}/run --data {local}/data.jsonl --samples 2 --out {bucket}"
     assert main(line.split()) == 143
     assert len(logs(bucket, "completions")) == 6

@@ -117,9 +117,9 @@ def added(policy):
     return play(policy, tools=[add])
 
 
-def test_sampled_ids_that_would_merge_reach_training_as_they_were_sampled(gamer, monkeypatch):
+def test_sampled_ids_that_would_merge_reach_training_as_they_were_sampled(gamer, on_host):
     seen, learn = [], TextSource.learn
-    monkeypatch.setattr(TextSource, "learn", lambda *x: seen.append(x[2].rollout) or learn(*x))
+    on_host(TextSource, "learn", lambda *x: seen.append(x[2].rollout) or learn(*x))
     task = tasks.from_environment(Sevens, problems=4, held_out=0, max_turn_tokens=4)
     run = train("rloo", gamer, task, steps=1, group=32, **QUIET)
     (a,), (b,), (merged,) = (gamer.tokenizer.ids(text) for text in ("a", "b", "ab"))
@@ -388,9 +388,9 @@ def test_an_environment_in_trls_form_with_openings_that_differ(policy):
     assert_close(tiny.score(policy, rollout).logp * rollout.mask, rollout.logp, 1e-4)
 
 
-def test_a_critic_gets_each_turns_reward_on_its_last_token(gamer, monkeypatch):
+def test_a_critic_gets_each_turns_reward_on_its_last_token(gamer, on_host):
     seen, learn = [], TextSource.learn
-    monkeypatch.setattr(TextSource, "learn", lambda *x: seen.append(x[2].rollout) or learn(*x))
+    on_host(TextSource, "learn", lambda *x: seen.append(x[2].rollout) or learn(*x))
     rows = [{"prompt": "Q", "answer": "7"}]
     task = tasks.TextTask(rows, [], environment=Sevens, max_turn_tokens=4)
     run = train("bpco", gamer, task, steps=1, prompts=8, privileged=True, reward_max=3, **QUIET)

@@ -172,7 +172,7 @@ def test_every_problem_is_scored_once_whatever_the_batch(policy):
     assert 0 < small.scores["greedy"].mean == large.scores["greedy"].mean < 1
 
 
-def test_a_failure_loses_no_completion_and_nothing_is_overwritten(policy, tmp_path, monkeypatch):
+def test_a_failure_loses_no_completion_and_nothing_is_overwritten(policy, tmp_path, on_host):
     def broken(completions):
         raise RuntimeError("down")
 
@@ -185,9 +185,7 @@ def test_a_failure_loses_no_completion_and_nothing_is_overwritten(policy, tmp_pa
     saved = tmp_path / "completions.jsonl"
     saved.write_bytes(saved.read_bytes()[:-20])  # as if killed while writing the last batch
     calls, sample = [], generation.compiled_sample
-    monkeypatch.setattr(
-        generation, "compiled_sample", lambda *x, **k: calls.append(1) or sample(*x, **k)
-    )
+    on_host(generation, "compiled_sample", lambda *x, **k: calls.append(1) or sample(*x, **k))
     resumed = run(tasks.TextTask(PROBLEMS, [lucky]), out=tmp_path)
     assert (len(calls), resumed.rows, len(read(saved))) == (1, wanted.rows, 60)
     assert jaxrl_llm.Evaluation.load(tmp_path).scores == wanted.scores
@@ -304,7 +302,7 @@ def test_outputs_are_exported_without_a_gold_and_an_open_trace_is_no_reply(model
     assert outputs == [graded[0]["completion"].strip(), ""]
 
 
-def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, monkeypatch, tmp_path):
+def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, on_host, tmp_path):
     task = tasks.TextTask(PROBLEMS, [lucky], held_out=PROBLEMS)
     options = {"steps": 1, "prompts": 2, "group": 2, "lr": 0.01, "progress": False}
     train = partial(jaxrl_llm.train, methods.dr_grpo, policy, mesh=ONE, seed=1, **options)
@@ -314,7 +312,7 @@ def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, monk
         given.append(args)
         return original(*args[:3], samples=3)
 
-    monkeypatch.setattr(held_out, "evaluate", with_samples)
+    on_host(held_out, "evaluate", with_samples)
     run = train(task, out=tmp_path)
     assert_close(jax.device_get(run.policy.params), plain.policy.params, 0)
     before, after = read(tmp_path / "held_out.jsonl")
@@ -324,8 +322,10 @@ def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, monk
     assert 0 < before["avg@3"] < before["pass@2"] < before["pass@3"]
     assert "10 problems, paired" in jaxrl_llm.compare(tmp_path, tmp_path).design
 
+    programs = {}
+
     def lanes(name, function, *args, donate=False):
-        return jax.jit(jax.vmap(partial(function, lanes.setup)))(*args)
+        return programs.setdefault(name, jax.jit(jax.vmap(partial(function, lanes.setup))))(*args)
 
     lanes.setup, lanes.progress = given[0][0].compiler.setup, given[0][0].compiler.progress
     params = policy.params, run.policy.params
@@ -336,12 +336,12 @@ def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, monk
     assert both["reward"] == [before["reward"], after["reward"]]
 
 
-def test_a_long_prompt_is_answered_alone_and_keeps_its_place(policy, monkeypatch):
+def test_a_long_prompt_is_answered_alone_and_keeps_its_place(policy, on_host):
     rows = [{"prompt": text, "number": 1} for text in ("a", "b" * 20, "c", "d" * 30, "e")]
     task, widths, sample = tasks.TextTask(rows, [lucky]), [], generation.compiled_sample
     together = evaluate(policy, task, batch=4, progress=False).rows
-    monkeypatch.setattr(sampling, "LONG_PROMPT", 16)
-    monkeypatch.setattr(
+    on_host(sampling, "LONG_PROMPT", 16)
+    on_host(
         generation,
         "compiled_sample",
         lambda *x, **k: widths.append(x[1].tokens.shape) or sample(*x, **k),

@@ -28,7 +28,7 @@ def test_the_sweep_benchmark_compares_equal_work(monkeypatch, capsys):
 
 
 def test_the_sanity_test_trains_on_what_is_sometimes_solved(
-    model_folder, tmp_path, monkeypatch, capsys
+    model_folder, tmp_path, on_host, monkeypatch, capsys
 ):
     """The model is taught to answer 1 or 2 at random, so it never solves the last problem."""
     monkeypatch.chdir(tmp_path)
@@ -37,7 +37,7 @@ def test_the_sanity_test_trains_on_what_is_sometimes_solved(
     train("sft", policy, task, steps=60, lr=0.01, prompts=6, out="taught", mesh=ONE, progress=False)
     Path("rows.csv").write_text("prompt,answer\nA,1\nB,1\nC,7777\n")
     flags = "--model taught --data rows.csv --max-new-tokens 2 --lr 2e-3 --steps 20 --prompts 9"
-    monkeypatch.setattr(sys, "argv", ["sanity", *flags.split()])
+    on_host(sys, "argv", ["sanity", *flags.split()])
     with pytest.raises(SystemExit) as status:
         runpy.run_path(str(ROOT / "experiments/bpco_sanity.py"), run_name="__main__")
     said = capsys.readouterr().out

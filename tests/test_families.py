@@ -226,16 +226,17 @@ MESHES = {
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*MAIN, "qwen3_5_moe_text"])
 def test_eight_devices_train_as_one_does_and_the_task_is_learnt(kind, tmp_path):
-    """The task is to write low ids, which half of the tokens have at first."""
+    """The task is to write low ids, which half of the tokens have at first.
+
+    The other families have no weight or cache that is sharded in another way.
+    """
     sizes = {"num_hidden_layers": 2, "initializer_range": 0.05}
-    sizes |= {
-        "gemma3_text": {"sliding_window_pattern": 2, "sliding_window": 4},
-        "mistral": {"sliding_window": 4},
-        "qwen2": {"sliding_window": 4},
-        "smollm3": {"no_rope_layer_interval": 2},
-    }.get(kind, {"full_attention_interval": 2} if "qwen3_5" in kind else {})
+    if kind == "gemma3_text":
+        sizes |= {"sliding_window_pattern": 2, "sliding_window": 4}
+    else:
+        sizes |= {"full_attention_interval": 2}
     save(tmp_path, kind, **sizes)
     rows = [{"prompt": "Q" * (i + 1)} for i in range(8)]
     task = tasks.TextTask(

@@ -12,10 +12,19 @@ from jaxrl_llm import InputError, Method, advantages, learner, losses, methods, 
 TASK = FirstToken(size=8, hopeless=2)
 
 
+class Traced(FirstToken, kw_only=True):
+    """Has traces, and suits the table policy, which is quick to compile."""
+
+    def empty_trace_prompts(self, ids):
+        return self.prompts(ids)
+
+    def trace_lengths(self, rollout):
+        return rollout.tokens[..., 0]
+
+
 def small(name):
     if name == "bvpo":
-        task = tasks.running_sum(8, terms=2, base=2)
-        return task.policy(lessons=40, width=8), task
+        return tiny.table(), Traced(size=8)
     task = tasks.questions(8, length=2)
     return task.policy(), task
 
@@ -39,8 +48,8 @@ def test_a_vmapped_scan_of_steps_equals_train(name, settings):
 
 
 @pytest.mark.parametrize("name", methods.__all__)
-def test_every_method_can_sample_update_and_step_under_vmap(name, traced_task):
-    policy, task = traced_task
+def test_every_method_can_sample_update_and_step_under_vmap(name):
+    policy, task = tiny.table(), Traced(size=8)
     teacher = policy if name == "distill" else None
 
     def one(lr, seed):
@@ -51,20 +60,6 @@ def test_every_method_can_sample_update_and_step_under_vmap(name, traced_task):
 
     state, metrics = jax.eval_shape(jax.vmap(one), jnp.ones(3), jnp.arange(3))
     assert state.step.shape == metrics["loss"].shape == metrics["reward"].shape == (3,)
-
-
-@pytest.fixture(scope="module")
-def traced_task():
-    """The table policy, whose tracing is quick, on a task that has traces."""
-
-    class Traced(FirstToken, kw_only=True):
-        def empty_trace_prompts(self, ids):
-            return self.prompts(ids)
-
-        def trace_lengths(self, rollout):
-            return rollout.tokens[..., 0]
-
-    return tiny.table(), Traced(size=8)
 
 
 def test_hyperparameters_can_be_vmapped_and_the_learner_can_be_an_argument():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -30,6 +31,7 @@ MESHES = {
     "mixed": {"fsdp": 2, "expert": 2, "tensor": 2},
     "dense": {"data": 2, "fsdp": 2, "tensor": 2},
 }
+THREE_AXES = "mixed", "dense"
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
 
@@ -55,8 +57,11 @@ def outcome(method, config, mesh=None):
     return change, metrics["loss"], metrics["grad_norm"], state.critic and state.critic[0]
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("method", METHODS)
+# A mesh of three axes covers each of them. Single axes show which one is at fault.
+@pytest.mark.parametrize(
+    ("method", "mesh"),
+    [*(("group", mesh) for mesh in MESHES), *itertools.product(["critic", "pairs"], THREE_AXES)],
+)
 def test_a_mesh_gives_the_loss_and_gradient_of_one_device(method, mesh):
     config = SPARSE if "expert" in MESHES[mesh] else DENSE
     assert outcome(method, config)[2] > 0.01

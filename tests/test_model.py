@@ -32,12 +32,18 @@ YARN = {
     "attn_factor": 0.8782488562869419,
 }
 VARIANTS = {
-    "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-    "qwen2-untied-sharded": ("qwen2", {"tie_word_embeddings": False, "shard": "40KB"}),
+    "qwen2": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+        | {"tie_word_embeddings": False, "shard": "40KB"},
+    ),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "llama": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 1e-2}),
-    "llama-bias": ("llama", {"attention_bias": True, "num_key_value_heads": 1}),
-    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-bias-linear": (
+        "llama",
+        {"attention_bias": True, "num_key_value_heads": 1}
+        | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
 }
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
 

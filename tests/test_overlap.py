@@ -27,9 +27,9 @@ def run(policy, rewards, out, **options):
 
 
 def test_grading_in_parts_changes_no_result_and_only_marked_rewards_see_parts(
-    policy, tmp_path, monkeypatch
+    policy, tmp_path, on_host
 ):
-    monkeypatch.setattr(text_source, "_CPU_OVERLAP", -1)
+    on_host(text_source, "_CPU_OVERLAP", -1)
     calls = {"marked": [], "plain": []}
 
     def marked(completion_ids, number, log_metric, log_count, log_extra):
@@ -57,16 +57,16 @@ def test_grading_in_parts_changes_no_result_and_only_marked_rewards_see_parts(
     assert read_lines(parts.out / "samples.jsonl") == read_lines(whole.out / "samples.jsonl")
 
     # How slow the rewards were decides whether the loop is left, so that must not change a bit.
-    monkeypatch.setattr(text_source, "_CPU_OVERLAP", np.inf)
+    on_host(text_source, "_CPU_OVERLAP", np.inf)
     calls["marked"].clear()
     quick = run(policy, [marked, plain], None)
     assert len(calls["marked"][-1]) == 16
     tiny.assert_close(quick.policy.params, parts.policy.params, 0)
 
 
-def test_a_built_in_reward_grades_in_parts_on_a_mesh(policy, monkeypatch):
+def test_a_built_in_reward_grades_in_parts_on_a_mesh(policy, on_host):
     parts, add = [], Grades.add_ended
-    monkeypatch.setattr(Grades, "add_ended", lambda *x: parts.append(x[2].sum()) or add(*x))
+    on_host(Grades, "add_ended", lambda *x: parts.append(x[2].sum()) or add(*x))
     spread = run(policy, [brevity], None, steps=1, mesh={"data": 2, "tensor": 2})
     assert 0 < parts[0] < 8
     alone = run(policy, [brevity], None, steps=1)

@@ -67,9 +67,7 @@ def test_sigterm_ends_a_reward_that_hangs_and_saves_the_last_step(model_folder, 
     assert (woke, (tmp_path / "checkpoints/1").is_dir()) == ([], True)
 
 
-def test_sigterm_ends_a_long_rollout_and_its_parts_change_no_token(
-    model_folder, tmp_path, monkeypatch
-):
+def test_sigterm_ends_a_long_rollout_and_its_parts_change_no_token(model_folder, tmp_path, on_host):
     policy = policies.language_model(model_folder, max_new_tokens=100).replace(stop_ids=())
     task = tasks.TextTask(
         [{"prompt": "A"}], [lambda completion_ids: list(map(sum, completion_ids))]
@@ -84,8 +82,8 @@ def test_sigterm_ends_a_long_rollout_and_its_parts_change_no_token(
             os.kill(os.getpid(), signal.SIGTERM)
         return steps, seconds
 
-    monkeypatch.setattr(parts._Sampling, "part", signalled)
-    monkeypatch.setattr(parts, "_Pace", lambda seconds, pace=parts._Pace: pace(0.0, 1))
+    on_host(parts._Sampling, "part", signalled)
+    on_host(parts, "_Pace", lambda seconds, pace=parts._Pace: pace(0.0, 1))
     with pytest.raises(Terminated):
         train("rloo", policy, task, out=tmp_path, **options)
     assert (sum(taken), saved_steps(tmp_path / "checkpoints")) == (110, [1])
@@ -95,7 +93,7 @@ def test_sigterm_ends_a_long_rollout_and_its_parts_change_no_token(
     assert_close(resumed.policy.params, whole.policy.params, 0)
 
 
-def test_a_signal_between_two_programs_stops_the_sweep(tmp_path, monkeypatch):
+def test_a_signal_between_two_programs_stops_the_sweep(tmp_path, on_host):
     train_lanes = sweeping._train
 
     def then_signalled(*args):
@@ -103,7 +101,7 @@ def test_a_signal_between_two_programs_stops_the_sweep(tmp_path, monkeypatch):
         os.kill(os.getpid(), signal.SIGTERM)
         return result
 
-    monkeypatch.setattr(sweeping, "_train", then_signalled)
+    on_host(sweeping, "_train", then_signalled)
     with pytest.raises(Terminated):
         sweep(["rloo", "grpo"], tiny.table(), FirstToken(size=8), steps=1, out=tmp_path)
     assert Runs.load(tmp_path).table()["reward"].notna().tolist() == [True, False]

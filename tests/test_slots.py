@@ -1,7 +1,7 @@
 """The refilling sampler against a slow obvious one, under any schedule."""
 
 import dataclasses
-from functools import partial
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,11 @@ def sampler(prompts, key, count, **fields):
     return dataclasses.replace(made, prefill_tokens=48, **fields)
 
 
+@functools.cache
+def slow_result(seed):
+    return slowly(random_prompts(seed), jax.random.key(seed))
+
+
 def assert_is_slow_result(rollout, wanted):
     assert np.array_equal(rollout.tokens, wanted[0])
     assert np.array_equal(rollout.mask, wanted[1])
@@ -94,7 +99,7 @@ def test_any_schedule_gives_the_tokens_and_log_probs_of_the_slow_sampler(count, 
     def check(seed):
         prompts, key = random_prompts(seed), jax.random.key(seed)
         rollout = quickly(jax.device_put(prompts, layout.shardings(prompts, grid)), key)
-        assert_is_slow_result(rollout, wanted := slowly(prompts, key))
+        assert_is_slow_result(rollout, wanted := slow_result(seed))
         assert np.array_equal(rollout.finished, (wanted[1] & (wanted[0] < 2)).any(-1))
         lengths.update(wanted[1].sum(-1).ravel())
 
@@ -189,7 +194,7 @@ def test_slots_stay_full_and_little_more_than_the_live_cache_is_read(monkeypatch
     lengths = np.clip(rng.lognormal(5, 0.8, (16, 8)), 1, 1024).astype(int)
     prompts = tiny.prompts(*([3] * n for n in rng.integers(20, 200, 16)))
 
-    @partial(jnp.vectorize, signature="(),(),()->()")
+    @functools.partial(jnp.vectorize, signature="(),(),()->()")
     def mark(*path):
         own = key
         for number in path:

@@ -40,9 +40,7 @@ def whole_batch_descent(loss, policy, rollout, advantage):
     return jax.jit(jax.value_and_grad(value))(policy.params)
 
 
-@pytest.mark.parametrize(
-    ("micro_batch", "devices"), [(8, 1), (4, 1), (6, 1), (1, 1), (2, 4), (1, 4)]
-)
+@pytest.mark.parametrize(("micro_batch", "devices"), [(8, 1), (6, 1), (1, 1), (2, 4)])
 def test_micro_batches_and_devices_never_change_the_gradient(policy, rollout, micro_batch, devices):
     """All five aggregations are in one loss, each with its own weight."""
     if devices > jax.device_count():

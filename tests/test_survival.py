@@ -29,13 +29,12 @@ from jaxrl_llm._checkpoints import Checkpoints
 from jaxrl_llm._formats import saved_steps
 from jaxrl_llm.cli import main
 from jaxrl_llm.errors import Terminated
+from jaxrl_llm.run import loop, record
 
 ROOT = Path(__file__).parents[1]
 REWARD = """
-import os
-
 def low(completion_ids, number):
-    with open(f"graded-{os.environ.get('HOST')}.txt", "a") as file:
+    with open("graded.txt", "a") as file:
         print(*sorted(set(number)), file=file)
     return [sum(ids) / 261 / len(ids) for ids in completion_ids]
 """
@@ -59,12 +58,12 @@ def test_killed_runs_end_with_the_weights_of_an_unbroken_one(flags):
     assert re.search(rb"all [1-9]\d* arrays and [1-9]\d* lines .* equal the unbroken run's", said)
 
 
-def test_a_checkpoint_is_saved_when_its_time_is_up(tmp_path, monkeypatch):
+def test_a_checkpoint_is_saved_when_its_time_is_up(tmp_path, on_host):
     """Here each step takes four minutes."""
     now = [0.0]
     clock = types.SimpleNamespace(monotonic=lambda: now[0])
-    monkeypatch.setattr("jaxrl_llm.run.loop.time", clock)
-    monkeypatch.setattr("jaxrl_llm.run.record.time", clock)
+    on_host(loop, "time", clock)
+    on_host(record, "time", clock)
 
     def tick(step, metrics):
         now[0] += 240
@@ -182,53 +181,33 @@ def test_two_processes_match_one_and_restart_after_one_is_killed(
         "".join(f'{{"prompt": "Q{i}", "number": {i}}}\n' for i in range(8))
     )
     words = (
-        f"train bnpo --model {model_folder} --data data.jsonl --reward my.py:low "
-        "--max-new-tokens 4 --lr 1e-3 --group 4 --checkpoint-every 2 --held-out data.jsonl"
+        f"train bnpo --model {model_folder} --data {tmp_path}/data.jsonl --max-new-tokens 4 "
+        f"--reward {tmp_path}/my.py:low --held-out {tmp_path}/data.jsonl --lr 1e-3 --group 4 "
+        "--checkpoint-every 2"
     ).split()
 
     def start(steps):
-        shared = f"--mesh fsdp=2,tensor=2 --hosts 2 --coordinator {machines.free_address()}"
-        return [
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "jaxrl_llm",
-                    *words,
-                    *f"{shared} --host-id {i} --steps {steps} --out two".split(),
-                ],
-                env=os.environ
-                | {"JAX_NUM_CPU_DEVICES": "2", "HOST": str(i), "PYTHONPATH": str(ROOT)},
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            for i in range(2)
-        ]
+        more = f"--mesh fsdp=2,tensor=2 --steps {steps} --out {tmp_path}/two".split()
+        return machines.start(tmp_path, [*words, *more], 2, env={"JAX_NUM_CPU_DEVICES": "2"})
 
     hosts = start(10_000)
-    try:
-        while len(logged("two")) < 5 and all(x.poll() is None for x in hosts):
-            time.sleep(0.01)
-        hosts[1].kill()
-        said = hosts[0].communicate(timeout=200)[1]
-        assert len(logged("two")) >= 5, said
-        assert hosts[0].returncode == 42
-        assert re.search("Error: lost (host 1|another host)", said)
-        steps = len(logged("two")) + 2
-        hosts = start(steps)
-        said = [host.communicate(timeout=300)[1] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [0, 0], said
-    assert "Resuming two after step" in said[0]
+    while len(logged("two")) < 5 and all(x.is_running for x in hosts):
+        time.sleep(0.01)
+    hosts[1].process.kill()
+    status, said = machines.statuses(hosts, seconds=200)[0], hosts[0].printed
+    assert len(logged("two")) >= 5, said
+    assert status == 42
+    assert re.search("Error: lost (host 1|another host)", said)
+    steps = len(logged("two")) + 2
+    said = machines.finish(start(steps))
+    assert f"Resuming {tmp_path}/two after step" in said[0]
     assert "step" not in said[1]
     assert main([*words, "--mesh", "data=1", "--steps", str(steps), "--out", "one"]) == 0
     for name in ("step", "reward", "grad_norm", "bnpo/alpha", "bnpo/variance"):
         assert_close(*(np.array([x[name] for x in logged(out)]) for out in ("two", "one")), 1e-3)
     assert_close(*(policies.language_model(out).params for out in ("two", "one")), 1e-4)
     first, second, alone = (
-        Path(f"graded-{x}.txt").read_text().splitlines()[1].split() for x in (0, 1, None)
+        Path(home, "graded.txt").read_text().splitlines()[1].split() for home in "01."
     )
     assert (len(first), sorted(first + second)) == (2, alone)
 

@@ -53,8 +53,11 @@ class Compiler:
             lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)),
             (self.swept, self.setup, *args),
         )
-        # On one device every result lies as a plain number does, which saves tracing twice.
-        results = jax.eval_shape(program, *shapes) if mesh is not None and mesh.size > 1 else 0
+        if mesh is not None and mesh.size > 1:
+            program = jax.jit(program)  # so that it is traced once, for its shapes and for itself
+            results = jax.eval_shape(program, *shapes)
+        else:
+            results = 0  # on one device, every result lies as a plain number does
         jitted = jax.jit(
             program,
             in_shardings=tuple(map(self.shardings, shapes)),
