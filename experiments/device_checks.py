@@ -35,6 +35,10 @@ def kernels(folder: Path) -> Findings:
             if (backend, platform, trial) == ("cpu", "gpu", trials.packed_attention):
                 continue  # cuDNN has no interpreter
             name = f"{platform} {trial.__name__}"
+            if not trials.is_in_this_jax(trial, platform):
+                if backend != "cpu":
+                    errors[name] = "needs a JAX below 0.12"
+                continue
             try:
                 with interpreter.interpreted() if backend == "cpu" else contextlib.nullcontext():
                     errors[name] = trial(platform, config, jnp.bfloat16)

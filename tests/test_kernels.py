@@ -14,15 +14,8 @@ from tiny import SGD, assert_close, take_step
 
 from jaxrl_llm import Rollout, methods
 from jaxrl_llm.models import blockwise, grouped, layout
-from jaxrl_llm.models.kernels import (
-    choice,
-    cudnn,
-    platforms,
-    splash,
-    trials,
-    triton_paged,
-    triton_products,
-)
+from jaxrl_llm.models.cache import AttentionCache
+from jaxrl_llm.models.kernels import choice, cudnn, platforms, splash, trials
 from jaxrl_llm.models.kernels.interpreter import interpreted
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import packing
@@ -82,6 +75,11 @@ def exactly(platform):
     return platform
 
 
+def skip_without_triton(platform):
+    if platform == "gpu" and not platforms.HAS_TRITON:
+        pytest.skip("this JAX has no Triton kernels")
+
+
 def random_rollout(seed, prompts, group, prompt_length, length):
     rng = np.random.default_rng(seed)
     texts = [rng.integers(0, 24, n) for n in [1, *rng.integers(1, prompt_length, prompts - 1)]]
@@ -95,6 +93,8 @@ def random_rollout(seed, prompts, group, prompt_length, length):
 
 @pytest.mark.parametrize("trial", TRIALS)
 def test_a_kernel_passes_its_trial_in_bfloat16(platform, trial):
+    if trial is not trials.packed_attention:
+        skip_without_triton(platform)
     assert 0 < trial(platform, SPARSE, jnp.bfloat16) < trials.TOLERANCE / 2
 
 
@@ -122,6 +122,7 @@ def test_attention_on_packed_rows_of_random_lengths_is_the_plain_kind(exactly, m
 
 @pytest.mark.parametrize("products", ["plain", "gpu", "tpu"])
 def test_grouped_products_are_each_groups_own_and_never_read_the_spare_rows(products):
+    skip_without_triton(products)
     products = grouped.PLAIN if products == "plain" else platforms.products_kernel(products)
     rng = np.random.default_rng(0)
     x, weights, d_out = (
@@ -148,6 +149,7 @@ def test_grouped_products_are_each_groups_own_and_never_read_the_spare_rows(prod
 
 def test_the_paged_kernels_sample_what_plain_attention_does_as_slots_refill(exactly):
     """Prompts end before, at and after a page's end. The TPU's interpreter is slow."""
+    skip_without_triton(exactly)
     config = dataclasses.replace(tiny.CONFIG, layers=1)
     length, mesh = (20, {"data": 2, "tensor": 2}) if exactly == "gpu" else (3, {"data": 1})
     policy = tiny.language_model(config, 5.0, max_new_tokens=length, stop_ids=(0, 1))
@@ -168,21 +170,8 @@ def test_the_paged_kernels_sample_what_plain_attention_does_as_slots_refill(exac
     assert_close(got.logp, wanted.logp, 1e-4 if exactly == "gpu" else 1e-3)
 
 
-@pytest.mark.parametrize("splits", [1, 4])
-def test_our_own_paged_kernel_is_a_softmax_over_each_rows_live_positions(splits):
-    rng, lengths = np.random.default_rng(0), np.int32([1, 32, 33, 200, 256])
-    q, keys, values = (rng.normal(size=s).astype("f") for s in [(5, 6, 16), *[(2, 40, 16, 16)] * 2])
-    table, options = rng.integers(0, 40, (5, 16), np.int32), {"pages_per_compute_block": 2}
-    options |= {"k_splits": splits, "interpret": jax.default_backend() != "gpu"}
-    got = jax.jit(partial(triton_paged.paged_attention, **options))(q, keys, values, table, lengths)
-    k, v = (x[:, table].reshape(2, 5, 256, 16).transpose(1, 2, 0, 3) for x in (keys, values))
-    wanted = jax.nn.dot_product_attention(
-        q[:, None], k, v, key_value_seq_lengths=lengths, scale=1.0
-    )
-    assert_close(got, wanted[:, 0])
-
-
 def test_a_step_on_a_mesh_with_all_the_kernels_is_one_devices_plain_step(exactly):
+    skip_without_triton(exactly)
     policy, rollout = tiny.language_model(SPARSE, 3.0), random_rollout(0, 4, 2, 6, 8)
     method, mesh = methods.dr_grpo(**SGD | {"lr": 100.0}), {"data": 2, "expert": 2, "tensor": 2}
     got = take_step(method, policy.replace(attention=KERNELS[exactly]), rollout, 1, mesh)[0]
@@ -216,6 +205,9 @@ def test_the_padded_scores_and_their_gradients_are_the_plain_ones(exactly):
     ],
 )
 def test_a_kernel_that_fails_its_first_use_is_named_and_replaced(monkeypatch, fault, message):
+    skip_without_triton("gpu")
+    from jaxrl_llm.models.kernels import triton_products
+
     policy, rollout = tiny.language_model(SPARSE, 3.0), random_rollout(0, 2, 2, 6, 8)
     wanted, right = tiny.score(policy, rollout), triton_products.PRODUCTS
     monkeypatch.setattr(
@@ -234,6 +226,22 @@ def test_a_kernel_that_fails_its_first_use_is_named_and_replaced(monkeypatch, fa
         "The GPU kernel for expert products"
     ]
     assert_close(got, wanted, 1e-4)
+
+
+def test_without_triton_a_gpu_keeps_cudnn_and_is_told_which_jax_to_install(monkeypatch):
+    monkeypatch.setattr(platforms, "HAS_TRITON", False)
+    trials.passes.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match=r"pip install .jax\[cuda13\]<0.12") as said:
+            (cache,), products, attention = (
+                choice.caches("cudnn", SPARSE, jnp.bfloat16, 64),
+                choice.products("cudnn", SPARSE),
+                choice.packed_attention("cudnn", SPARSE, 64),
+            )
+    finally:
+        trials.passes.cache_clear()
+    assert (type(cache), products) == (AttentionCache, grouped.PLAIN)
+    assert (attention.func, len(said)) == (cudnn.attention, 2)
 
 
 @pytest.mark.parametrize(

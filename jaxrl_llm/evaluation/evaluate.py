@@ -97,7 +97,7 @@ def _generate(
         rows = results.earlier_rows(output, settings) if output else []
     rows = hosts.first(rows)
     first = int(np.searchsorted(ends, len(rows), "right")) - 1
-    rows, done = rows[: ends[first]], _counter("Generated", ends[-1], progress)
+    rows, done = rows[: ends[first]], _counter("Generated", int(ends[-1]), progress)
     with hosts.together():
         if output:
             results.write(output.local / "completions.jsonl", rows)

@@ -10,7 +10,6 @@ Letters in shapes are as in `attention.py`, with W for the rows of a step.
 
 import contextlib
 import dataclasses
-import importlib.util
 from typing import Any, NamedTuple
 
 import jax
@@ -22,8 +21,6 @@ from jaxrl_llm.models.cache import Room, Rows
 from jaxrl_llm.models.config import Config
 from jaxrl_llm.models.kernels import interpreter
 
-_JAXS_GPU_KERNEL = "jax.experimental.pallas.ops.gpu.paged_attention"  # which JAX 0.12 lacks
-_OUR_GPU_KERNEL = "jaxrl_llm.models.kernels.triton_paged"
 _BLOCKS = {"gpu": 128, "tpu": 512}  # positions that a kernel reads at once
 # With fewer than 512 rows, each row's positions are split into up to 16 parts to keep a GPU busy.
 _GPU_PARTS, _MOST_SPLITS = 512, 16
@@ -139,8 +136,9 @@ class PagedCache:
         return out[..., : q.shape[-1]].reshape(q.shape), memory
 
     def _on_gpu(self, q: Array, keys: Array, values: Array, plan: _Plan) -> Array:
-        source = _JAXS_GPU_KERNEL if importlib.util.find_spec(_JAXS_GPU_KERNEL) else _OUR_GPU_KERNEL
-        out: Array = importlib.import_module(source).paged_attention(
+        from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
+
+        out: Array = paged_attention(
             *(q, keys, values, plan.table, plan.lengths),
             pages_per_compute_block=_BLOCKS["gpu"] // keys.shape[2],
             k_splits=self._splits(len(q)),

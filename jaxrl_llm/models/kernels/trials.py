@@ -88,7 +88,7 @@ def decoding_attention(platform: str, config: Config, dtype: Any) -> float:
         platforms.decoding_kernel(platform, config, dtype),
         AttentionCache(config, jnp.float32),
     )
-    return _error(run, kernel, plain, _heads(config, dtype, 16 + lengths.sum()))
+    return _error(run, kernel, plain, _heads(config, dtype, 16 + int(lengths.sum())))
 
 
 def expert_products(platform: str, config: Config, dtype: Any) -> float:
@@ -104,28 +104,38 @@ def expert_products(platform: str, config: Config, dtype: Any) -> float:
     return _error(run, platforms.products_kernel(platform), grouped.PLAIN, _random(dtype, *shapes))
 
 
-@functools.cache
-def passes(trial: Trial, platform: str, config: Config) -> bool:
-    """Whether a kernel passes its trial, and so may be used. A failure is warned about once.
+def is_in_this_jax(trial: Trial, platform: str) -> bool:
+    """Whether the installed JAX can build the kernel that `trial` tries."""
+    return platform != "gpu" or trial is packed_attention or platforms.HAS_TRITON
 
-    If the platform is not the one that is running, as when `plan` compiles for it or a test
-    interprets it, the kernel passes without a trial.
-    """
+
+def _problem(trial: Trial, platform: str, config: Config) -> str | None:
+    """Why a kernel cannot be used, as the end of a sentence, or None if it can."""
+    if not is_in_this_jax(trial, platform):
+        return 'needs an older JAX (pip install "jax[cuda13]<0.12")'
     if platform != jax.default_backend():
-        return True
+        return None
     try:
         # The trial runs in another thread, to get outside the current trace and its mesh.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(trial, platform, config, jnp.bfloat16).result()
     except Exception as failure:  # a kernel's compiler may raise anything
-        problem = f"failed ({type(failure).__name__}: {' '.join(str(failure).split()):.300})"
-    else:
-        if error <= TOLERANCE:
-            return True
-        problem = f"differs from plain JAX by {error:.1%}"
-    warnings.warn(
-        f"The {platform.upper()} kernel for {trial.__name__.replace('_', ' ')} {problem}. Plain "
-        "JAX is used in its place, which is slower.",
-        stacklevel=1,
-    )
-    return False
+        return f"failed ({type(failure).__name__}: {' '.join(str(failure).split()):.300})"
+    return None if error <= TOLERANCE else f"differs from plain JAX by {error:.1%}"
+
+
+@functools.cache
+def passes(trial: Trial, platform: str, config: Config) -> bool:
+    """Whether a kernel passes its trial, and so may be used. A failure is warned about once.
+
+    If the platform is not the one that is running, as when `plan` compiles for it or a test
+    interprets it, a kernel that this JAX can build passes without a trial.
+    """
+    problem = _problem(trial, platform, config)
+    if problem:
+        warnings.warn(
+            f"The {platform.upper()} kernel for {trial.__name__.replace('_', ' ')} {problem}. "
+            "Plain JAX is used in its place, which is slower.",
+            stacklevel=1,
+        )
+    return problem is None

@@ -8,10 +8,10 @@ import math
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as triton
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from jaxrl_llm.models.grouped import Products, Tiles, tile_size
 from jaxrl_llm.models.kernels import interpreter
