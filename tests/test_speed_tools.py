@@ -1,4 +1,4 @@
-"""The benchmark at a tiny size, and the trace that --profile writes."""
+"""The benchmark and the checks of a device and a model at a tiny size, and --profile's trace."""
 
 import gzip
 import json
@@ -69,6 +69,18 @@ def test_the_benchmarks_arithmetic_is_the_compilers(monkeypatch, tmp_path):
     compiled = tiny.score.lower(policies.language_model(folder), rollout).cost_analysis()
     need = workloads.Arithmetic.of(work, folder, [40], 16)
     assert need.forward_flops == pytest.approx(compiled["flops"], rel=0.03)
+
+
+@pytest.mark.parametrize(("scale", "status"), [(1.0, 0), (1.01, 1)], ids=["same", "other"])
+def test_parity_passes_only_if_transformers_agrees(monkeypatch, on_host, capsys, scale, status):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    import parity
+
+    their_logp = parity.their_logp
+    on_host(parity, "their_logp", lambda *x: scale * their_logp(*x))
+    assert parity.main(str(Path(__file__).parent / "format_1/model")) == status
+    errors = [float(x) for x in re.findall(r": (\S+)", capsys.readouterr().out)]
+    assert errors[2] == pytest.approx(1 - 1 / scale, abs=2e-4)
 
 
 def test_profile_traces_the_second_step_and_changes_nothing(tmp_path):
