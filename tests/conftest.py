@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import tempfile
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import stores
@@ -43,6 +44,12 @@ sharing.install()
 _cleared_at = 0  # the process's size in bytes
 
 
+def _forget_programs():
+    sharing.clear()
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_memory():
     """JAX keeps every program that it has compiled, which comes to 9 GB for half of the suite.
@@ -54,9 +61,15 @@ def _bounded_memory():
     yield
     if (size := psutil.Process().memory_info().rss) > max(6 * 2**30, _cleared_at + 2**28):
         _cleared_at = size
-        sharing.clear()
-        jax.clear_caches()
-        gc.collect()
+        _forget_programs()
+
+
+@pytest.fixture(autouse=True)
+def _bounded_mappings():
+    """Linux allows a process 65,530 memory mappings by default, and each program takes many."""
+    yield
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > 45_000:
+        _forget_programs()
 
 
 @pytest.fixture
