@@ -198,6 +198,22 @@ def test_bad_settings_are_explained(method, options, message):
         run(method, **options)
 
 
+def test_a_finished_run_or_sweep_leaves_no_compiled_program_behind():
+    """In a process of its own, since the tests keep their programs to share them."""
+    program = """
+import gc, jax.extend
+from jaxrl_llm import sweep, tasks, train
+task = tasks.bandit()
+for _ in range(2):
+    train("reinforce", task.policy(), task, steps=1, progress=False)
+    sweep("reinforce", task.policy(), task, steps=1, grid={"lr": [0.1, 0.2]}, progress=False)
+    gc.collect()
+    print(len(jax.extend.backend.get_backend().live_executables()))
+"""
+    first, second = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert first == second
+
+
 def test_importing_the_library_loads_no_heavy_extras():
     code = (
         "import sys; from jaxrl_llm import *;"

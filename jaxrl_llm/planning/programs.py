@@ -134,10 +134,11 @@ class Step:
     def traced(self, sizes: Sizes) -> Iterator[tuple[str, Any]]:
         """The sampler and then each stage, by name, traced as a run would trace them."""
         compiler = Compiler(self.setup.replace(sizes=sizes), Progress(False))
-        yield "sampler", compiler.traced(learner.sample, self.state, self._prompts, self.state.step)
+        trace = functools.partial(compiler.traced, keep_unused=True)
+        yield "sampler", trace(learner.sample, self.state, self._prompts, self.state.step)
         experience = self._experience
         for stage in learner.stages(self.setup, experience):
-            traced = compiler.traced(stage.run, self.state, experience, donate=True)
+            traced = trace(stage.run, self.state, experience, donate=True)
             yield stage.name, traced
             _, experience, _ = traced.out_info
 

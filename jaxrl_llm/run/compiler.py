@@ -45,8 +45,18 @@ class Compiler:
         """Put the setup's arrays on their devices once, and not at every call."""
         self.setup = layout.put(self.setup, self.shardings(self.setup))
 
-    def traced(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Any:
-        """Trace `function` for arguments, or shapes, like these. `donate` gives up `args[0]`."""
+    def traced(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        donate: bool = False,
+        keep_unused: bool = False,
+    ) -> Any:
+        """Trace `function` for arguments, or shapes, like these. `donate` gives up `args[0]`.
+
+        With `keep_unused`, the program's memory includes the arguments that it never reads, which
+        is what `plan` needs. A run must not set it, since JAX 0.12 never frees such a program.
+        """
         program, mesh = self.program(function), self.setup.sizes.mesh
         program.__name__ = _by_name.name_of(function)  # for profiles
         shapes = jax.tree.map(
@@ -63,7 +73,7 @@ class Compiler:
             in_shardings=tuple(map(self.shardings, shapes)),
             out_shardings=self.shardings(results),
             donate_argnums=(2,) if donate else (),
-            keep_unused=True,
+            keep_unused=keep_unused,
         )
         return jitted.trace(*shapes)
 
