@@ -200,7 +200,7 @@ def test_two_processes_match_one_and_restart_after_one_is_killed(
     assert re.search("Error: lost (host 1|another host)", said)
     steps = len(logged("two")) + 2
     said = machines.finish(start(steps))
-    assert f"Resuming {tmp_path}/two after step" in said[0]
+    assert "Resuming two after step" in said[0]
     assert "step" not in said[1]
     assert main([*words, "--mesh", "data=1", "--steps", str(steps), "--out", "one"]) == 0
     for name in ("step", "reward", "grad_norm", "bnpo/alpha", "bnpo/variance"):
