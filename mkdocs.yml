@@ -3,6 +3,7 @@ site_description: Reinforcement learning on language models in JAX
 use_directory_urls: false # so that site/index.html opens without a server
 exclude_docs: "*.py"
 hooks: [docs/generate.py]
+extra_css: [style.css]
 
 theme:
   name: material

@@ -46,11 +46,8 @@ def _say(message: str) -> None:
 
 
 @dataclasses.dataclass(kw_only=True)
-class Eval(Hosts, Episodes, Grading, Source):
-    """Score a model, or completions made elsewhere, with 95 percent intervals over problems.
-
-    Example: jaxrl-llm eval --model runs/first --data math-500 --samples 8 --out evals/first
-    """
+class _Basics:
+    """The flags that say what to score. `--help` starts with those of the last base class."""
 
     model: str | None = None
     """A Hugging Face Hub id, a model's folder, a run's, RUN/best or RUN/checkpoints/STEP."""
@@ -69,6 +66,15 @@ class Eval(Hosts, Episodes, Grading, Source):
     """A file of prompts and outputs, or an evaluation's folder, for a win rate by --judge."""
     out: str | None = None
     """The folder for eval.json and graded.jsonl: by default a new one under evals/."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Eval(Hosts, Episodes, Source, Grading, _Basics):
+    """Score a model, or completions made elsewhere, with 95 percent intervals over problems.
+
+    Example: jaxrl-llm eval --model runs/first --data math-500 --samples 8 --out evals/first
+    """
+
     limit: int | None = None
     """Take only this many problems, from the start."""
     chat: bool = False
@@ -91,7 +97,7 @@ class Eval(Hosts, Episodes, Grading, Source):
     max_prompt_tokens: int | None = None
     """Longer prompts are dropped and counted: by default, those that the context cannot hold."""
     temperature: float | None = None
-    """Of the samples: by default 1."""
+    """The temperature at which --samples are drawn: by default 1."""
     top_k: int | None = None
     """Sample among this many likeliest tokens."""
     top_p: float | None = None

@@ -15,22 +15,42 @@ _PRESET_HELP = f"A paper's run, which other flags amend: {', '.join(PRESETS)}."
 
 
 @dataclass(kw_only=True)
-class Common(Episodes, Grading, Source):
-    """The flags of every command that trains."""
+class _Basics:
+    """The flags that most runs need. `--help` starts with those of the last base class."""
 
-    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """A TOML file of these flags, or a run's config.json. Flags that you type amend it."""
-    task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
-    """A built-in task. All but arithmetic, the default, bring their own small policy."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face Hub id, a model's folder or a run's. The families are Qwen2, Qwen2.5, Qwen3,
     Qwen3.5 (also with experts), Gemma 3, Llama, Mistral and SmolLM3."""
-    teacher: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
-    """A frozen model with the same tokenizer, for the method distill or --set distill_coef=1."""
     data: Sources = field(default_factory=list)
     """A file, a folder or a Hub id of prompts or pairs. Repeat to mix several. Without it: sums."""
     held_out: str | None = None
     """Data like --data, or a number of its prompts to set aside, scored before and after."""
+    task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
+    """A built-in task. All but arithmetic, the default, bring their own small policy."""
+    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """A TOML file of these flags, or a run's config.json. Flags that you type amend it."""
+    steps: int | None = None
+    """Rollouts to train on: by default 20, or 200 with a small policy."""
+    prompts: int | None = None
+    """Prompts in a rollout: by default 4, or 32 with a critic."""
+    group: int | None = None
+    """Responses to each prompt: by default 8, 1 with a critic, or 5 to pick a pair from."""
+    lr: float | None = None
+    """The learning rate: by default the method's 1e-6, or one that suits the built-in task."""
+    set: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="NAME=VALUE")] = (
+        field(default_factory=list)
+    )
+    """Any other setting of the method, such as eps_high=0.3, kl_coef=0 or warmup_steps=5."""
+    max_new_tokens: int | None = None
+    """The longest response, or episode with its observations: by default 256, or 16 on sums."""
+
+
+@dataclass(kw_only=True)
+class Common(Episodes, Source, Grading, _Basics):
+    """The flags of every command that trains."""
+
+    teacher: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A frozen model with the same tokenizer, for the method distill or --set distill_coef=1."""
     held_out_split: str | None = None
     """The split to hold out, of --held-out or else of --data."""
     held_out_references: str | None = None
@@ -43,28 +63,14 @@ class Common(Episodes, Grading, Source):
     """Text to end every question with, such as how to write the answer."""
     all_turns: bool = False
     """Have sft train on every assistant turn of a conversation, and not only on the last."""
-    steps: int | None = None
-    """Rollouts to train on: by default 20, or 200 with a small policy."""
-    prompts: int | None = None
-    """Prompts in a rollout: by default 4, or 32 with a critic."""
-    group: int | None = None
-    """Responses to each prompt: by default 8, 1 with a critic, or 5 to pick a pair from."""
-    lr: float | None = None
-    """The learning rate: by default the method's 1e-6, or one that suits the built-in task."""
     minibatches: int | None = None
     """Updates in a pass over a rollout: by default the method's."""
     epochs: int | None = None
     """Passes over each rollout: by default 1."""
-    set: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="NAME=VALUE")] = (
-        field(default_factory=list)
-    )
-    """Any other setting of the method, such as eps_high=0.3, kl_coef=0 or warmup_steps=5."""
-    max_new_tokens: int | None = None
-    """The longest response, or episode with its observations: by default 256, or 16 on sums."""
     max_prompt_tokens: int | None = None
     """Longer prompts are dropped and counted: by default 1024, or what the context leaves."""
     temperature: float = 1.0
-    """Of sampling and training alike."""
+    """The temperature of sampling. The log-probs that are trained on use it too."""
     top_k: int | None = None
     """Sample among this many likeliest tokens."""
     top_p: float | None = None
@@ -83,7 +89,7 @@ class Common(Episodes, Grading, Source):
     attention: Literal["plain", "cudnn", "splash"] | None = None
     """The kernels for attention and experts: by default an accelerator's own, in bfloat16."""
     shapes: Literal["fitted", "fixed"] | None = None
-    """fitted, the default, samples the last responses on fewer rows. fixed compiles sooner."""
+    """With fitted, the default, the batch narrows as responses end. fixed compiles sooner."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
