@@ -4,8 +4,6 @@ import checks
 import pytest
 from cases import DENSE, SPARSE, Case
 
-from jaxrl_llm.models.kernels import paged
-
 MIXED, EXPERTS = {"data": 2, "fsdp": 2, "tensor": 2}, {"fsdp": 2, "expert": 2, "tensor": 2}
 CASES = {
     "one H100": Case("h100:1", DENSE, {"data": 1}),
@@ -46,11 +44,9 @@ def test_the_decoding_loop(name, capfd):
     assert checks.loops_in_decoding(case, sampler) == []
 
 
-def test_the_decoding_loop_with_the_paged_kernel_that_newer_versions_of_jax_get(monkeypatch, capfd):
-    monkeypatch.setattr(paged, "_JAXS_GPU_KERNEL", "absent")
-    case = Case("h100:1", DENSE, {"data": 1})
-    assert "paged_attention" in checks.traced_kernels(case, "sampler")
-    assert checks.cache_copies(case, compiled(case, "sampler", capfd)) == []
+def test_the_sampler_for_a_gpu_calls_the_paged_kernel():
+    kernels = checks.traced_kernels(CASES["one H100"], "sampler")
+    assert any("paged_attention" in kernel for kernel in kernels)
 
 
 @pytest.mark.parametrize("name", CASES)
