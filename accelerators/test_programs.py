@@ -46,7 +46,8 @@ def test_the_decoding_loop(name, capfd):
 
 def test_the_sampler_for_a_gpu_calls_the_paged_kernel():
     kernels = checks.traced_kernels(CASES["one H100"], "sampler")
-    assert any("paged_attention" in kernel for kernel in kernels)
+    assert kernels
+    assert all(kernel.startswith("paged_attention") for kernel in kernels)
 
 
 @pytest.mark.parametrize("name", CASES)

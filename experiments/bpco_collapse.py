@@ -20,7 +20,7 @@ rest of the ladder was then run at 1e-3 too, with this written first:
 4. There DPPO with lambda = 0.8 and a linear head ends at least 10 points below that with lambda
    = 1, and the bounded value and the Monte Carlo target together win back at least half of that.
 
-Only the adaptive lambda helped, and it is also a higher one. So last came a control at 1e-3:
+The adaptive lambda is also a higher one, which alone may help. So last came a control at 1e-3:
 5. DPPO alone, at a fixed lambda as high, ends within 10 points of BPCO.
 """
 

@@ -47,7 +47,11 @@ def _say(message: str) -> None:
 
 @dataclasses.dataclass(kw_only=True)
 class _Basics:
-    """The flags that say what to score. `--help` starts with those of the last base class."""
+    """The flags that say what to score.
+
+    A dataclass puts the fields of its last base class first, and `--help` keeps that order. So
+    `Eval` names this class last.
+    """
 
     model: str | None = None
     """A Hugging Face Hub id, a model's folder, a run's, RUN/best or RUN/checkpoints/STEP."""

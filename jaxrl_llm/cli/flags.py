@@ -16,7 +16,11 @@ _PRESET_HELP = f"A paper's run, which other flags amend: {', '.join(PRESETS)}."
 
 @dataclass(kw_only=True)
 class _Basics:
-    """The flags that most runs need. `--help` starts with those of the last base class."""
+    """The flags that most runs need.
+
+    A dataclass puts the fields of its last base class first, and `--help` keeps that order. So
+    `Common` names this class last.
+    """
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face Hub id, a model's folder or a run's. The families are Qwen2, Qwen2.5, Qwen3,
@@ -89,7 +93,8 @@ class Common(Episodes, Source, Grading, _Basics):
     attention: Literal["plain", "cudnn", "splash"] | None = None
     """The kernels for attention and experts: by default an accelerator's own, in bfloat16."""
     shapes: Literal["fitted", "fixed"] | None = None
-    """With fitted, the default, the batch narrows as responses end. fixed compiles sooner."""
+    """With fitted, the default, the sampler drops rows as responses end, which speeds it up. With
+    fixed it keeps them all, and compiles sooner."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
