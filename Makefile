@@ -1,18 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n 2 --dist worksteal
 # Where the TPU compiler is installed, it would otherwise ask a cloud metadata server for a TPU.
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: quickstart test oldest lint docs accelerators
+.PHONY: quickstart check test oldest lint docs accelerators
 
 quickstart: $(VENV)/.core
 	$(BIN)/jaxrl-llm train
 
-# The compiled programs are kept, so a later run compiles only those that have changed.
-test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
+# The unit tests, and one case each of a model, a text run, an episode and a sweep.
+check: $(VENV)/.test
+	$(PYTEST) tests/unit \
+	  "tests/model/test_model.py::test_logits_sampling_and_gradients_match_transformers[qwen2]" \
+	  tests/runs/test_train_text.py::test_a_reward_that_raises_loses_no_finished_step \
+	  tests/runs/test_episodes.py::test_the_trained_tokens_decode_to_exactly_the_models_replies \
+	  tests/runs/test_sweep.py::test_a_lane_is_that_run_alone
+
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST)
 
 oldest: VENV = .venv-oldest
 oldest:
@@ -24,7 +31,7 @@ oldest:
 accelerators: VENV = .venv-accelerators
 accelerators:
 	$(MAKE) $(VENV)/.accelerators VENV=$(VENV)
-	$(BIN)/pytest -q accelerators
+	$(BIN)/pytest -q --confcutdir tests/accelerators tests/accelerators
 
 lint: $(VENV)/.lint docs
 	$(BIN)/ruff check .

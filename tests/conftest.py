@@ -2,7 +2,6 @@ import contextlib
 import gc
 import importlib.metadata
 import os
-import tempfile
 import uuid
 from pathlib import Path
 from unittest import mock
@@ -16,14 +15,14 @@ _flags = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _flags += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
     _flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has its own tests
-_cache = tempfile.TemporaryDirectory()
+_cache = str(Path(__file__).parents[1] / ".compiled_cache")
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
     XLA_FLAGS=os.environ.get("XLA_FLAGS", _flags),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     JAX_NUM_CPU_DEVICES="8",
-    JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR", _cache.name),
+    JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR", _cache),
     JAX_DEFAULT_MATMUL_PRECISION="highest",
     OMP_NUM_THREADS="1",  # torch's idle threads would spin on the other worker's core
     HF_HUB_OFFLINE="1",
@@ -35,8 +34,10 @@ import psutil  # noqa: E402
 import pytest  # noqa: E402
 import sharing  # noqa: E402
 import tiny  # noqa: E402
+import written  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+collect_ignore = ["accelerators"]  # `make accelerators` runs those, in an environment of their own
 gc.set_threshold(100_000, 20, 100)  # tracing makes many objects that live long
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -77,6 +78,27 @@ def on_host():
     """Like `monkeypatch.setattr`, for code that is never traced. Programs are still shared."""
     with contextlib.ExitStack() as stack:
         yield lambda *what: stack.enter_context(mock.patch.object(*what))
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Write rows, text or bytes to a file, and keep the cache of `datasets` beside it."""
+    import datasets
+    import pyarrow.parquet
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+    def write(content, name="data.jsonl"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".parquet") and isinstance(content, list):
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), path)
+        else:
+            content = written.lines(content) if isinstance(content, list) else content
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 """What a user's reward is given, and what it is told when it goes wrong."""
 
-# ruff: noqa: F811  (`save` is an imported fixture)
-
 import asyncio
 import shutil
 import sys
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import tyro
-from test_data import anything, bot, save, user  # noqa: F401
+from written import anything, bot, user
 
 from jaxrl_llm import InputError, Rollout, data, methods, policies, rewards, tasks
 from jaxrl_llm.cli import inputs
@@ -153,7 +151,7 @@ def test_completions_made_elsewhere_are_graded_inside_the_prompts_trace_too(save
 
 
 def test_the_docs_wrapper_unwraps_the_score_of_a_verl_reward(policy, save):
-    page = (Path(__file__).parents[1] / "docs/switching.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/switching.md").read_text()
     names = {}
     exec(page[page.index("def compute_score") : page.index("policy = ")], names)
     rows = [{"prompt": [user(x)], "reward_model": {"ground_truth": x}} for x in "12"]

@@ -14,7 +14,7 @@ from jaxrl_llm.cli import _parse, launchers
 from jaxrl_llm.cli.launchers import Cluster, detect
 from jaxrl_llm.errors import InputError
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def variables(text):

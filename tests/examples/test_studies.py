@@ -17,7 +17,7 @@ import sums_model
 from jax.flatten_util import ravel_pytree
 from study import Study
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "experiments/results"
 PAGE = (ROOT / "docs/findings.md").read_text()
 FINDINGS = sorted({*re.findall(r"python experiments/(\w+)\.py", PAGE)})

@@ -11,7 +11,7 @@ from jaxrl_llm.cli import _parse
 from jaxrl_llm.cli.presets import PRESETS
 from jaxrl_llm.recipes import settings_of
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 

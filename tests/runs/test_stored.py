@@ -20,7 +20,7 @@ from jaxrl_llm.cli import main
 def expected(request, tmp_path, monkeypatch):
     """What the release that wrote the folders found in them. The tests work on a copy."""
     monkeypatch.chdir(
-        shutil.copytree(Path(__file__).parent / f"format_{request.param}", tmp_path / "copy")
+        shutil.copytree(Path(__file__).parents[1] / f"format_{request.param}", tmp_path / "copy")
     )
     return json.loads(Path("expected.json").read_text())
 

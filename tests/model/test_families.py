@@ -10,8 +10,8 @@ import pytest
 import tiny
 import torch
 import transformers
+from model_folders import edit_config, load
 from safetensors.numpy import load_file, save_file
-from test_model import edit_config, load
 from tiny import DELTA, ONE, assert_close
 
 from jaxrl_llm import InputError, Rollout, methods, policies, tasks, train

@@ -206,7 +206,7 @@ def test_any_kept_checkpoint_loads_evaluates_and_exports(first, capsys):
 
 
 def test_a_best_checkpoint_that_was_not_kept_is_refused():
-    shutil.copytree(Path(__file__).with_name("format_1"), ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "format_1", ".", dirs_exist_ok=True)
     with pytest.raises(InputError, match="has not kept a best checkpoint"):
         policies.language_model("dcpo/best")
 

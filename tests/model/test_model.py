@@ -1,7 +1,5 @@
 """The decoder against transformers, on tiny random checkpoints."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +7,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from model_folders import edit_config, load
 from safetensors.numpy import load_file, save_file
 from tiny import assert_close
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from jaxrl_llm import InputError, policies
-from jaxrl_llm.models import Config, Decoder, layout, tensors, weights
+from jaxrl_llm import InputError
+from jaxrl_llm.models import Config, Decoder
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -48,19 +47,8 @@ VARIANTS = {
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
 
 
-def load(folder, **fields):
-    config = Config.from_hugging_face(json.loads((folder / "config.json").read_text()))
-    params = weights.load(folder, config, layout.placed_shapes(tensors.shapes(config), None))
-    return policies.LanguageModel(params=params, config=config, **fields)
-
-
 def logits(policy, tokens=TOKENS):
     return jax.jit(Decoder(policy.config, policy.dtype).apply)({"params": policy.params}, tokens)
-
-
-def edit_config(folder, drop=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config if k not in drop}))
 
 
 def their_logp(model, rollout):

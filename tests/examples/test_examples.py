@@ -12,7 +12,7 @@ from tiny import ONE
 
 from jaxrl_llm import policies, tasks, train
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [
     path

@@ -1,7 +1,5 @@
 """Every turn and every piece of prompt text in a row is either sent or named in a note."""
 
-# ruff: noqa: F811  (`save` is an imported fixture)
-
 import bz2
 import gzip
 import itertools
@@ -16,7 +14,7 @@ import numpy as np
 import pytest
 import tiny
 import tyro
-from test_data import SYSTEM, anything, bot, lines, pick, save, turn, user  # noqa: F401
+from written import SYSTEM, anything, bot, lines, pick, turn, user
 
 from jaxrl_llm import InputError, data, policies, tasks
 from jaxrl_llm.cli.data import Data

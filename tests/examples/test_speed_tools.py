@@ -14,7 +14,7 @@ import tiny
 
 from jaxrl_llm.cli import main
 
-EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
 def test_the_benchmark_runs_on_random_weights_in_bfloat16():
@@ -78,7 +78,7 @@ def test_parity_passes_only_if_transformers_agrees(monkeypatch, on_host, capsys,
 
     their_logp = parity.their_logp
     on_host(parity, "their_logp", lambda *x: scale * their_logp(*x))
-    assert parity.main(str(Path(__file__).parent / "format_1/model")) == status
+    assert parity.main(str(Path(__file__).parents[1] / "format_1/model")) == status
     errors = [float(x) for x in re.findall(r": (\S+)", capsys.readouterr().out)]
     assert errors[2] == pytest.approx(1 - 1 / scale, abs=2e-4)
 

@@ -36,7 +36,7 @@ from jaxrl_llm.rollout import lengths_of
 from jaxrl_llm.run.text_source import TextSource
 from jaxrl_llm.tasks.given import Given
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = [{"prompt": f"Question {i}", "answer": "42"} for i in range(3)]
 T, G = 320, 8
 QUIET = {"mesh": ONE, "progress": False}

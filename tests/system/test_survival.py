@@ -31,7 +31,7 @@ from jaxrl_llm.cli import main
 from jaxrl_llm.errors import Terminated
 from jaxrl_llm.run import loop, record
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 REWARD = """
 def low(completion_ids, number):
     with open("graded.txt", "a") as file:

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny
-from test_parts import BATCH, MASK, OLD, assert_loss
+from peer_batch import BATCH, MASK, OLD, assert_loss
 from tiny import ONE, SGD, FirstToken, assert_close, take_step, untimed
 
 from jaxrl_llm import Rollout, Scores, policies, sweep, tasks, train
 from jaxrl_llm.recipes import configure
 
-PAGE = (Path(__file__).parents[1] / "docs/cookbook.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/cookbook.md").read_text()
 FILES = {
     re.findall(r"^def (\w+)", code, re.MULTILINE)[-1]: code
     for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

@@ -9,10 +9,9 @@ import sys
 
 import datasets
 import pandas
-import pyarrow
-import pyarrow.parquet
 import pytest
 import tyro
+from written import SYSTEM, anything, bot, lines, pick, turn, user
 
 from jaxrl_llm import InputError, data, methods, rewards, tasks
 from jaxrl_llm.cli import inputs
@@ -20,50 +19,6 @@ from jaxrl_llm.cli.data import Data
 from jaxrl_llm.cli.flags import Common
 from jaxrl_llm.tasks.text import for_held_out
 
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def bot(text):
-    return {"role": "assistant", "content": text}
-
-
-def turn(speaker, text):
-    return {"from": speaker, "value": text}
-
-
-def anything(completions):
-    return [0.0] * len(completions)
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def pick(rows, *names):
-    return [tuple(row.get(name) for name in names) for row in rows]
-
-
-@pytest.fixture
-def save(tmp_path, monkeypatch):
-    """Write rows, text or bytes to a file, and keep the cache of `datasets` beside it."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
-    def write(content, name="data.jsonl"):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".parquet") and isinstance(content, list):
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), path)
-        else:
-            content = lines(content) if isinstance(content, list) else content
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return write
-
-
-SYSTEM = {"role": "system", "content": "S"}
 RUBRICS = [{"criterion": "Is rude", "points": -2, "tags": ["tone"]}]
 PAIR = {"chosen": "good", "rejected": "bad"}
 LAYOUTS = {
