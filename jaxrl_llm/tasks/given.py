@@ -37,6 +37,11 @@ class Given(Encoded):
     """The tokenised rows of offline data. Rows that lack a response are dropped.
 
     With `paired`, a row needs both `chosen` and `rejected`. Responses are cut to `max_new_tokens`.
+
+    Attributes:
+        lengths: The tokens in each row's prompt and in its longest response before any cut,
+            `[rows, 2]`.
+        longest_response: The most tokens in a response after the cut.
     """
 
     def __init__(self, task: TextTask, rows: Sequence[Row], policy: Policy, paired: bool) -> None:
@@ -80,7 +85,9 @@ class Given(Encoded):
         self.rows, self.tokens = [self.rows[i] for i in usable], [self.tokens[i] for i in usable]
         self._given = [[np.array(x[:limit], np.int32) for x in encoded[i]] for i in usable]
         self.longest = max(map(len, self.tokens))
-        self._longest_response = max(len(x) for sides in self._given for x in sides)
+        self.longest_response = max(len(x) for sides in self._given for x in sides)
+        uncut = [max(map(len, encoded[i])) for i in usable]
+        self.lengths = np.column_stack([[len(x) for x in self.tokens], uncut])
         self._finished = np.array([[len(x) <= limit for x in encoded[i]] for i in usable])
 
     def thinks(self, row: Row) -> bool:
@@ -128,7 +135,7 @@ class Given(Encoded):
         With `widest`, it is padded to the longest prompt and response in the whole data.
         """
         responses = [x for i in ids.flat for x in self._given[i]]
-        length = self._longest_response if widest else max(map(len, responses))
+        length = self.longest_response if widest else max(map(len, responses))
         length = bucket(length, self.policy.max_new_tokens)
         shape = (*ids.shape, len(self._sides), -1)
         both = np.stack([np.pad(x, ((0, length - len(x)), (0, 0))) for x in responses])
