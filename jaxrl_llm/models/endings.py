@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.models.hub import read_json
 from jaxrl_llm.models.peft import base_folder
-from jaxrl_llm.models.stop_strings import Matcher
+from jaxrl_llm.models.stop_strings import Matcher, text_end
 
 Render = Callable[[list[dict[str, str]]], str]
 _LISTS = ("generation_config.json", "config.json")
@@ -88,9 +88,11 @@ class Endings:
         return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
 
     def text(self, ids: Sequence[int]) -> str:
-        """`whole_text`, cut before the first stop string."""
+        """`whole_text`, cut at the first stop string, which stays if it closes something."""
         text = self.whole_text(ids)
-        return text[: min((text.index(x) for x in self.strings if x in text), default=len(text))]
+        for ending in self.strings[len(self.given) :]:  # the template's is never the model's words
+            text = text.partition(ending)[0]
+        return text[: min((text_end(text, x) for x in self.given), default=len(text))]
 
     @functools.cached_property
     def matcher(self) -> Matcher | None:

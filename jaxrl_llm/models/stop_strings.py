@@ -1,6 +1,7 @@
-"""Find stop strings in a stream of token ids, with a table that a compiled loop can look up."""
+"""Find stop strings in a stream of token ids, and decide how much of one stays in the text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,11 @@ from jaxrl_llm.errors import require
 # The limit on all stop strings together. Building the table takes memory for the size of the
 # vocabulary times this number.
 _MOST_BYTES = 500
+# `</s>` and `[/INST]` look like closing tags, but they separate the turns of a conversation.
+_CLOSING_TAG = re.compile(r"</(?!s>)[^<>\s]+>|\[/(?!INST])[^][\s]+]|\\end\{[^{}\s]+}")
+_END_MARK = re.compile(r"<[^<>\s]*(end|END)[^<>\s]*>|\[[^][\s]*(end|END)[^][\s]*]")
+_FENCES = ("```", "~~~", "$$", '"""')
+_BRACKETS = ("()", "[]", "{}")
 
 
 def checked(stop: str | Sequence[str]) -> tuple[str, ...]:
@@ -27,6 +33,40 @@ def checked(stop: str | Sequence[str]) -> tuple[str, ...]:
     size = sum(len(text.encode()) for text in set(strings))
     require(size <= _MOST_BYTES, f"Stop strings may have {_MOST_BYTES} bytes in all, not {size}.")
     return tuple(sorted(set(strings)))
+
+
+def text_end(text: str, stop: str) -> int:
+    """Where a response's `text` ends, given a stop string that it may hold.
+
+    A stop string that closes something, as `</answer>` does, is a part of the response. One that
+    begins something else, as `Question:` does, is not. So the text ends after the last thing that
+    the stop string closes, or else before the stop string.
+    """
+    start = text.find(stop)
+    if start < 0:
+        return len(text)
+    return max([start, *_closings(text[: start + len(stop)], start)])
+
+
+def _closings(text: str, start: int) -> Iterator[int]:
+    """Where closing tags end, and where anything else that was open at `start` is closed."""
+    before = text[:start]
+    for tag in _CLOSING_TAG.finditer(text):  # which the prompt may have opened
+        yield tag.end()
+    for mark in _END_MARK.finditer(text):  # as in <|begin_of_solution|> and <|end_of_solution|>
+        openings = (mark[0].lower().replace("end", word) for word in ("begin", "start"))
+        if any(x in before.lower() for x in openings):
+            yield mark.end()
+    for fence in _FENCES:
+        if before.count(fence) % 2 and fence in text[start:]:
+            yield text.index(fence, start) + len(fence)
+    for opening, closing in map(tuple, _BRACKETS):
+        opened: list[int] = []
+        for place, character in enumerate(text):
+            if character == opening:
+                opened.append(place)
+            elif character == closing and opened and opened.pop() < start:
+                yield place + 1
 
 
 def _byte_steps(strings: Sequence[bytes]) -> np.ndarray:

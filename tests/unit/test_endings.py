@@ -6,6 +6,8 @@ import pytest
 import tiny
 from transformers import AutoTokenizer
 
+from jaxrl_llm import rewards
+from jaxrl_llm.models.stop_strings import text_end
 from jaxrl_llm.models.tokenizer import Tokenizer
 
 ASK = [{"role": "user", "content": "hi"}]
@@ -80,3 +82,42 @@ def test_stop_strings_cut_a_response_and_leave_a_prompt_alone(tmp_path):
     tokenizer = Tokenizer(tmp_path, stop=["\n", "Q:"])
     assert tokenizer.decode(inner.encode("4 Q: 5\n")) == "4 "
     assert tokenizer.last_tag(ASK, inner.encode("Q:\n<think>\n")) == "<think>"
+
+
+@pytest.mark.parametrize(
+    ("stop", "kept", "rest"),
+    [
+        (["</answer>"], "<answer>4</answer>", ".\n"),
+        (["</answer>"], "4</answer>", ""),  # the prompt opened it
+        ([" </search>\n", "\n"], "<search> owls </search>", "\n"),
+        (["</code>\n\nQuestion:"], "<code>x</code>", "\n\nQuestion: Why"),
+        (["}\n</tool_call>"], '<tool_call>\n{"a": 1}\n</tool_call>', ""),
+        (["[/ANSWER]"], "[ANSWER]4[/ANSWER]", "x"),
+        (["\\end{proof}"], "\\begin{proof}So.\\end{proof}", ""),
+        (["<|end_of_solution|>"], "<|begin_of_solution|>4<|end_of_solution|>", ""),
+        (["\n```\n"], "```python\nx = 1\n```", "\nSo"),
+        (["}"], "\\boxed{4}", "$"),
+        (["```output"], "```python\nx = 1\n```\n", "```output"),
+        (["```"], "x = 1\n", "```"),
+        (["\n}"], "  if (x) { y; }", "\n}"),
+        (["\n\nQuestion:", "</answer>"], "<answer>4", "\n\nQuestion: </answer>"),
+        (["\nObservation:"], "Action: look[it", "\nObservation:"),
+        (["<|user|>"], "1 < 4", "<|user|>"),
+        (["<|end|>"], "4", "<|end|>"),
+        (["[END]"], "In [0, 1)", "[END]"),
+        (["</s>", "[/INST]"], "4", "[/INST]</s>"),
+        (["\n\n"], "(4", "\n\n)"),
+    ],
+)
+def test_a_stop_string_stays_in_the_text_as_far_as_it_closes_something(stop, kept, rest):
+    assert min(text_end(kept + rest, x) for x in stop) == len(kept)
+
+
+def test_rewards_grade_an_answer_that_stopped_at_its_tag_or_at_the_next_question(tmp_path):
+    inner = save_base_tokenizer(tmp_path, template("</turn>\n", start=""))
+    tokenizer = Tokenizer(tmp_path, stop=["</answer>", "\n\nQuestion:", "</turn>"])
+    written = ["<think>a</think><answer>4</answer>5", "It is 4.\n\nQuestion: 5", "4</turn>"]
+    texts = [tokenizer.decode(inner.encode(x)) for x in written]
+    assert texts == ["<think>a</think><answer>4</answer>", "It is 4.", "4"]
+    assert rewards.think_answer_format([""] * 3, texts) == [1, 0, 0]
+    assert rewards.answer_format([""] * 3, texts) == [1, 0, 0]
