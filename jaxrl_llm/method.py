@@ -75,7 +75,8 @@ class Method:
         b2: AdamW's decay rate for the mean of the squared gradients.
         max_grad_norm: Gradients are clipped to this global norm. None turns the clipping off.
         optimizer: A function that takes the learning rate and returns an optimiser to use in place
-            of AdamW, such as `optax.sgd`.
+            of AdamW, such as `optax.contrib.muon`. It is given a language model as a dict of the
+            checkpoint's tensors, with names such as `model.layers.0.self_attn.q_proj.weight`.
         minibatches: The number of updates in one pass over a rollout. A group is never split, so
             there is at most one update for each prompt.
         epochs: The number of passes over each rollout.

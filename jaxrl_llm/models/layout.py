@@ -7,6 +7,7 @@ that constrain an array's layout do nothing on a single device, so the model can
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -41,6 +42,14 @@ _WEIGHTS = {
     "down/weight": ("fsdp", "tensor"),
     "experts/gate_up": ("expert", None, "tensor", "fsdp"),
     "experts/down": ("expert", "fsdp", "tensor"),
+}
+# The same for the state of a user's optimiser, whose keys are the checkpoint's names. It has a
+# matrix for each expert, so the expert axis splits their features. The first match counts.
+_TENSORS = {
+    r".*\.experts\.\d+\.down_proj\.weight": ("fsdp", ("expert", "tensor")),
+    r".*\.experts\.\d+\.\w+\.weight": (("expert", "tensor"), "fsdp"),
+    r".*\.(o|out|down)_proj\.weight": ("fsdp", "tensor"),
+    r"(.*\.(\w+_proj\w*|embed_tokens)|lm_head)\.weight": ("tensor", "fsdp"),
 }
 
 
@@ -148,12 +157,19 @@ def _spec(path: Any, x: Any, sizes: Mapping[str, int]) -> Spec:
     if any(getattr(step, "name", "") == "unstacked" for step in path):
         sizes = {axis: size for axis, size in sizes.items() if axis != "fsdp"}
         keys[-1] = getattr(path[-1], "name", keys[-1])
-    axes = _WEIGHTS.get("/".join(keys)) or _WEIGHTS.get("".join(keys[-1:]), ())
+    last = "".join(keys[-1:])
+    by_name = (axes for name, axes in _TENSORS.items() if re.fullmatch(name, last))
+    axes: Any = _WEIGHTS.get("/".join(keys)) or _WEIGHTS.get(last) or next(by_name, ())
     shape = getattr(x, "shape", ())
     if not axes or len(shape) < len(axes):
         return Spec()
+
+    def divides(axis: str | tuple[str, ...], size: int) -> bool:
+        names = {axis} if isinstance(axis, str) else set(axis)
+        return names <= sizes.keys() and size % math.prod(sizes[name] for name in names) == 0
+
     padded = zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True)
-    return Spec(*(a if a and a in sizes and size % sizes[a] == 0 else None for a, size in padded))
+    return Spec(*(axis if axis and divides(axis, size) else None for axis, size in padded))
 
 
 def shardings(tree: Any, mesh: Mesh) -> Any:

@@ -1,5 +1,6 @@
 """Which Hugging Face tensors make up each of the decoder's parameters."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,22 +46,16 @@ class Source(NamedTuple):
         pieces = [x for tensor in tensors for x in np.split(tensor, self.seams)]
         return np.concatenate([x.reshape(self.parts, -1) for x in pieces], 1, dtype=np.float32)
 
-    def split(self, joined: np.ndarray) -> dict[str, np.ndarray]:
-        """Undo `join`, for exporting."""
-        joined = joined.reshape(self.parts, -1)
+    def split(self, joined: Any) -> dict[str, Any]:
+        """Undo `join`, for a NumPy or a JAX array. Only rows move, so columns stay sharded."""
+        xp, shapes = joined.__array_namespace__(), list(self.tensors.values())
+        joined = joined.reshape(self.parts, -1, *shapes[0][1:])
+        ends = self.seams or itertools.accumulate(shape[0] for shape in shapes[:-1])
+        pieces = xp.split(joined, [rows // self.parts for rows in ends], 1)
+        pieces = [x.reshape(-1, *x.shape[2:]) for x in pieces]
         if self.seams:
-            ((name, shape),) = self.tensors.items()
-            ends = [rows * math.prod(shape[1:]) // self.parts for rows in self.seams]
-            pieces = [x.ravel() for x in np.split(joined, ends, 1)]
-            return {name: np.concatenate(pieces).reshape(shape)}
-        ends = np.cumsum(
-            [math.prod(shape) // self.parts for shape in self.tensors.values()]
-        ).tolist()
-        pieces = np.split(joined, ends[:-1], 1)
-        return {
-            name: x.reshape(shape)
-            for (name, shape), x in zip(self.tensors.items(), pieces, strict=True)
-        }
+            pieces = [xp.concatenate(pieces)]
+        return dict(zip(self.tensors, pieces, strict=True))
 
 
 def name_of(c: Config, module: str) -> str:

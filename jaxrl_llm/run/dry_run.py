@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxrl_llm import _by_name
@@ -73,11 +74,29 @@ class _Prepared(NamedTuple):
         return algebra.evaluate(loss, weights, rollout.mask, inputs, shared_inputs(self.state))[0]
 
 
+def _for_one_number(make: Any) -> Any:
+    """The user's optimiser, or SGD if it needs the model's own tensors, as a mask by name does."""
+    if make is None:
+        return None
+    descent = make(jnp.float32(0))
+    try:
+        jax.eval_shape(lambda x: descent.update(x, descent.init(x), x), jnp.float32(0))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return optax.sgd
+    return make
+
+
 def _start(
     method: Method, objectives: int, length: int, lowest_logp: float, num_prompts: int
 ) -> tuple[Setup, State, Experience]:
     policy = _StandIn(params=jnp.float32(0.9), max_new_tokens=objectives + length)
-    setup = Setup.of(dataclasses.replace(method, rescore=False), policy, num_prompts=num_prompts)
+    critic = method.critic
+    if critic:
+        critic = dataclasses.replace(critic, optimizer=_for_one_number(critic.optimizer))
+    method = dataclasses.replace(
+        method, rescore=False, optimizer=_for_one_number(method.optimizer), critic=critic
+    )
+    setup = Setup.of(method, policy, num_prompts=num_prompts)
     if "teacher_logp" in setup.needs.inputs:
         setup = setup.replace(teacher=policy.replace(params=jnp.float32(0.6)))
     state = initial(setup, jnp.uint32(0))
@@ -103,7 +122,7 @@ def probe(method: Method, objectives: int, num_prompts: int = 2) -> Array:
     made = _prepared(*_start(method, objectives, length=5, lowest_logp=-3, num_prompts=num_prompts))
     rates = [learning_rate(method, jnp.int32(done)) for done in (0, 10, 100, 1000)]
     losses = [made.loss(made.batch.rollout.logp * scale) for scale in (0.2, 1.5)]
-    descent = optimizer(method, rates[0])
+    descent = optimizer(made.setup, rates[0])
     change, _ = descent.update(losses[0], made.state.optimizer, made.state.params)
     return jnp.stack([*losses, *rates, *made.of_critic, change])
 
@@ -121,14 +140,15 @@ def wide_probe(method: Method, objectives: int, num_prompts: int) -> Array:
     def distance(critic: Critic | None) -> Array:
         def one(carry: tuple[Any, Any], step: Array) -> tuple[tuple[Any, Any], Array]:
             weight, moments = carry
-            descent = optimizer(method, learning_rate(method, step, critic), critic)
+            descent = optimizer(setup, learning_rate(method, step, critic), critic)
             change, moments = descent.update(8 / (1.0 + step), moments, weight)
             return (weight, moments), change
 
-        start = jnp.float32(0.9), optimizer(method, 0.0, critic).init(jnp.float32(0.9))
+        start = jnp.float32(0.9), optimizer(setup, 0.0, critic).init(jnp.float32(0.9))
         return jnp.abs(jax.lax.scan(one, start, jnp.arange(2000))[1]).sum()
 
-    distances = jnp.stack([distance(critic) for critic in dict.fromkeys([None, method.critic])])
+    critics = dict.fromkeys([None, setup.method.critic])
+    distances = jnp.stack([distance(critic) for critic in critics])
     return jnp.concatenate([*jax.lax.map(losses_at, jnp.array([3, 50, 700])), distances])
 
 

@@ -61,7 +61,7 @@ def train_critic(
     fixed = precomputed(critic.loss, mask, {"old_values": values, "returns": returns}, shared)
     goal = Objective(critic.loss, policy, setup.sizes, shared, forward, ["values"])
     trained, metrics = goal.descend(
-        optimizer(method, rate, critic),
+        optimizer(setup, rate, critic),
         state.critic,
         Batch(rollout, fixed),
         minibatches(method, state, len(mask)),

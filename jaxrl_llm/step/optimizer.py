@@ -1,5 +1,7 @@
 """A method's learning rates and optimisers."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -7,6 +9,8 @@ from jax import Array
 from jaxrl_llm._stats import Number, is_zero
 from jaxrl_llm.critic import RATE_FACTOR, Critic
 from jaxrl_llm.method import Method
+from jaxrl_llm.step import by_tensor
+from jaxrl_llm.step.setup import Setup
 
 
 def learning_rate(method: Method, step: Array, critic: Critic | None = None) -> Array:
@@ -27,14 +31,17 @@ def learning_rate(method: Method, step: Array, critic: Critic | None = None) -> 
 
 
 def optimizer(
-    method: Method, rate: Number, critic: Critic | None = None
+    setup: Setup, rate: Number, critic: Critic | None = None
 ) -> optax.GradientTransformation:
     """The optimiser of the policy, or of `critic`, with gradient clipping before it."""
-    if critic and critic.optimizer:
-        inner = critic.optimizer(rate)
-    elif method.optimizer:
-        inner = method.optimizer(rate)
+    method = setup.method
+    make = critic.optimizer if critic and critic.optimizer else method.optimizer
+    if make:
+        inner = make(rate)
     else:
         inner = optax.adamw(rate, method.b1, method.b2, weight_decay=method.weight_decay)
+    if by_tensor.is_needed(make, setup.policy) and not setup.stacked_optimizer:
+        split = by_tensor.of_critic if critic else by_tensor.of_policy
+        inner = by_tensor.applied(inner, partial(split, setup.policy))
     limit = jnp.inf if method.max_grad_norm is None else method.max_grad_norm
     return optax.chain(optax.clip_by_global_norm(limit), inner)

@@ -81,6 +81,8 @@ class Setup(struct.PyTreeNode, kw_only=True):
     reward_names: tuple[str, ...] = _static(default=())
     fixed_responses: bool = _static(default=False)  # whether the data supplies the responses
     ungraded: bool = _static(default=False)  # whether there is no reward. All then count as 0
+    # Whether a user's optimiser gets `params` as they are stored, as in a run that began that way.
+    stacked_optimizer: bool = _static(default=False)
 
     @classmethod
     def of(cls, method: Method, policy: Policy, **fields: Any) -> Any:

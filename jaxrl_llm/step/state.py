@@ -85,13 +85,13 @@ def initial(setup: Setup, seed: Array) -> State:
     """The state before any step, with a float32 copy of the policy's parameters."""
     method, policy, needs = setup.method, setup.policy, setup.needs
     params, zero = _copy(policy.params), jnp.int32(0)
-    state = State(params, optimizer(method, 0.0).init(params), None, seed, zero, zero)
+    state = State(params, optimizer(setup, 0.0).init(params), None, seed, zero, zero)
     if isinstance(method.advantage, Stateful):
         state = state._replace(memory=method.advantage.init(setup.num_prompts))
     if method.critic:
         head = {"weight": jnp.zeros(policy.state_size, jnp.float32), "bias": jnp.float32(0)}
         own = {"body": _copy(critic_body(policy)), **head}
-        state = state._replace(critic=(own, optimizer(method, 0.0, method.critic).init(own)))
+        state = state._replace(critic=(own, optimizer(setup, 0.0, method.critic).init(own)))
     only_sums = "ref_logp" in needs.inputs and not needs.reference_by_token
     if setup.fixed_responses and only_sums and not needs.moving_reference:
         state = state._replace(reference=jnp.full((setup.num_prompts, 2), jnp.nan, jnp.float32))

@@ -51,7 +51,7 @@ def train_policy(
     rate = learning_rate(method, state.step)
     warmed_up = state.step >= method.critic.warmup_steps if method.critic else True
     (params, moments), trained = goal.descend(
-        optimizer(method, rate),
+        optimizer(setup, rate),
         (state.params, state.optimizer),
         batch,
         minibatches(method, state, len(experience.kept)),
