@@ -147,3 +147,8 @@ def sources(*roots: Any) -> list[str]:
             if isinstance(call, MethodType):
                 waiting.append(call)
     return sorted(found)
+
+
+def digest(*roots: Any) -> str:
+    """A hash of all those `sources`."""
+    return hashlib.sha256("\n".join(sources(*roots)).encode(errors="replace")).hexdigest()[:16]
