@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ WEIGHTS = ["model*.safetensors"]
 # Offline, these must be cached if the model has them, since it would silently behave differently
 # without one. transformers always downloads them.
 _VITAL = ["adapter_config.json", "tokenizer_config.json", "chat_template.jinja"]
+# A download that the Hub broke off may also lack these.
+_EARLY = ["config.json", "generation_config.json", "tokenizer.json"]
+_WAITS = (2, 8, 30)  # seconds
 
 
 @functools.cache
@@ -23,21 +27,43 @@ def _download(model: str, *patterns: str) -> str:
     return snapshot_download(model, allow_patterns=list(patterns))
 
 
-def _snapshot(model: str, patterns: list[str]) -> str:
+def _is_busy(error: BaseException | None) -> bool:
+    """Whether the Hub answered with 429 or 5xx, in this error or in one that caused it."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None) or 0
+    return status == 429 or status >= 500 or _is_busy(error.__cause__)
+
+
+def _downloaded_or_cached(model: str, patterns: list[str]) -> str:
     """Download a Hub model's files that match `patterns`, and return the folder that holds them.
 
-    Offline, a wildcard is satisfied by whatever is cached, because transformers may have downloaded
-    only some of the files that it matches.
+    If the Hub is busy or out of reach, a wildcard is satisfied by whatever is cached, because
+    transformers may have downloaded only some of the files that it matches.
     """
     from huggingface_hub import errors, snapshot_download
 
     try:
         return _download(model, *patterns)
-    except errors.LocalEntryNotFoundError:
-        if any("*" in pattern for pattern in patterns):
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        is_absent = _is_busy(error) or isinstance(error, errors.LocalEntryNotFoundError)
+        if is_absent and any("*" in pattern for pattern in patterns):
+            needed = _VITAL + _EARLY if _is_busy(error) else _VITAL
             with contextlib.suppress(errors.LocalEntryNotFoundError):
-                return snapshot_download(model, allow_patterns=_VITAL, local_files_only=True)
+                return snapshot_download(model, allow_patterns=needed, local_files_only=True)
         raise
+
+
+def _snapshot(model: str, patterns: list[str]) -> str:
+    """`_downloaded_or_cached`, tried again while the Hub is busy."""
+    for seconds in _WAITS:
+        try:
+            return _downloaded_or_cached(model, patterns)
+        except OSError as error:
+            if not _is_busy(error):
+                raise
+        time.sleep(seconds)
+    return _downloaded_or_cached(model, patterns)
 
 
 def name_of(model: Place) -> str:
