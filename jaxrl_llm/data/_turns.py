@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxrl_llm.data._values import flag, from_json
+from jaxrl_llm.data._values import flag, fold, from_json
 from jaxrl_llm.errors import InputError, require
 
 Message: TypeAlias = dict[str, Any]
@@ -22,7 +22,10 @@ _SYNONYMS = {
 _ROLES = {name: role for role, names in _SYNONYMS.items() for name in (role, *names)}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_TRAINED = ("loss", "weight", "loss_mask", "train", "training", "trainable")
+_TRAINED = (
+    *("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"),
+    *("train", "training", "trainable", "train_on_turn"),
+)
 
 
 class Dropped(Exception):
@@ -55,15 +58,39 @@ class Reply(NamedTuple):
         return {name: self.text}
 
 
+def _in_part(part: Mapping[str, Any]) -> Any:
+    """What a part of a turn's content holds, or 0 if that is under no known name."""
+    found = [part[x] for x in ("text", "content", "value", part.get("type")) if x in part]
+    return next((x for x in found if x is not None), None) if found else 0
+
+
 def _content(value: Any, column: str) -> str:
     """A turn's text, which may be null or in parts."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list | tuple):
         return "".join(_content(part, column) for part in value)
-    if isinstance(value, Mapping) and (value.get("type") or "text") in _TEXT_PARTS:
-        return _content(value.get("text", value.get("content", 0)), column)
+    is_text = isinstance(value, Mapping) and (value.get("type") or "text") in _TEXT_PARTS
+    if is_text and isinstance(inner := _in_part(value), str | list | tuple | Mapping | None):
+        return _content(inner, column)
     raise InputError(f"{column} {SHAPE} with only text as content, but one holds {value!r:.60}")
+
+
+def _parts_apart(turn: Mapping[str, Any], column: str) -> Mapping[str, Any]:
+    """The turn, with any reasoning and calls moved out of the parts of its content."""
+    if not isinstance(turn.get("content"), list | tuple):
+        return turn
+    words, thoughts, calls = [], [], []
+    for part in turn["content"]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in _REASONING and _in_part(part) != 0:
+            thoughts.append(_content(_in_part(part), column))
+        elif kind in _CALLERS and (called := _tool_calls(_in_part(part) or part)):
+            calls += called
+        else:
+            words.append(part)
+    apart = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
+    return {**turn, "content": words} | {name: x for name, x in apart.items() if x}
 
 
 def _tool_calls(value: Any) -> list[Message] | None:
@@ -84,7 +111,8 @@ def _tool_calls(value: Any) -> list[Message] | None:
 
 def is_masked(turn: Mapping[str, Any]) -> bool:
     """Whether the data says not to train on a turn."""
-    return any(flag(turn[name]) is False for name in _TRAINED if name in turn)
+    marks = {fold(str(name)): value for name, value in turn.items()}
+    return flag(marks.get("masked")) is True or any(flag(marks.get(x)) is False for x in _TRAINED)
 
 
 def _from_sharegpt(turn: Mapping[str, Any]) -> Message:
@@ -101,6 +129,7 @@ def _message(given: Any, column: str) -> Message:
     turn = given if isinstance(given, Mapping) else {}
     if "from" in turn and turn.get("role") is None:
         turn = _from_sharegpt(turn)
+    turn = _parts_apart(turn, column)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if not (isinstance(turn.get("role"), str) and ("content" in turn or calls)):
         raise InputError(f"{column} {SHAPE}, but it holds {given!r:.60}")
@@ -124,9 +153,41 @@ def _message(given: Any, column: str) -> Message:
     return message
 
 
+def _are_one_turn(first: Message, second: Message) -> bool:
+    names = {x["name"] for x in (first, second) if isinstance(x.get("name"), str)}
+    both_reply = first["role"] == second["role"] == "assistant"
+    return both_reply and is_masked(first) == is_masked(second) and len(names) < 2
+
+
+def _as_one_turn(first: Message, second: Message) -> Message:
+    """Two of the assistant's messages as one: any reasoning, then the words, then the calls."""
+    thoughts, words = [], []
+    for message in (first, second):
+        thought, closing, said = Reply.of(message).text.rpartition("</think>")
+        thoughts.append(thought.strip().removeprefix("<think>").strip())
+        words.append(said.lstrip("\n") if closing else said)
+    turn = {name: x for name, x in (first | second).items() if name not in _REASONING}
+    turn["content"] = "\n\n".join(x for x in words if x.strip())
+    if thought := "\n\n".join(filter(None, thoughts)):
+        turn["content"] = f"<think>\n{thought}\n</think>\n\n{turn['content']}"
+    if calls := [call for x in (first, second) for call in x.get("tool_calls") or ()]:
+        turn["tool_calls"] = calls
+    return turn
+
+
 def messages(turns: Sequence[Any], column: str) -> list[Message]:
-    """The turns, each with one of the four roles and with text as its content."""
-    return [_message(turn, column) for turn in turns]
+    """The turns, each with one of the four roles and with text as its content.
+
+    Some data sets store a reply's words and each of its calls as messages of their own. The model
+    writes those in one turn, so they are joined.
+    """
+    found: list[Message] = []
+    for turn in turns:
+        message = _message(turn, column)
+        if found and _are_one_turn(found[-1], message):
+            message = _as_one_turn(found.pop(), message)
+        found.append(message)
+    return found
 
 
 def parse(value: Any, column: str) -> Any:
