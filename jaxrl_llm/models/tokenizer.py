@@ -1,7 +1,4 @@
-"""Text to token ids and back, through the model's own tokenizer and chat template.
-
-A trace is the reasoning that some models write between `<think>` and `</think>`.
-"""
+"""Text to token ids and back, through the model's own tokenizer and chat template."""
 
 import functools
 import inspect
@@ -14,22 +11,32 @@ from typing import Any, TypeAlias
 from jinja2 import TemplateError
 
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.models import dates, hub
+from jaxrl_llm.models import dates, hub, peft, think_tags, tokenizer_files, tool_data
 from jaxrl_llm.models.endings import Endings
+from jaxrl_llm.models.think_tags import CLOSE as CLOSE
+from jaxrl_llm.models.think_tags import OPEN as OPEN
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 """Plain text, or a conversation of `{"role": ..., "content": ...}` messages."""
 Options: TypeAlias = Mapping[str, Any] | None
 """A chat template's `tools`, and any variables of its own."""
-OPEN, CLOSE = "<think>", "</think>"
-# Matches a plain-text prompt that leaves a trace open. It does not match one that only mentions
-# the tag, as in "Reason after a <think> tag."
-_OPENING = re.compile(rf"(?:(?:^|[\n:>] *){OPEN}(?:(?!{CLOSE}).)*|{OPEN}\s*)\Z", re.DOTALL)
 _ASK = {"role": "user", "content": "(user)"}
+_REPLY = {"role": "assistant", "content": "(assistant)"}
 
 
-def _without_opening(response: str) -> str:
-    return re.sub(rf"^\s*{OPEN}\n?", "", response)
+def is_prefilled(prompt: Prompt) -> bool:
+    """Whether a conversation ends with the start of the reply. A call to a tool ends its turn."""
+    if isinstance(prompt, str):
+        return False
+    return prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+
+
+def _embedding_rows(folder: Path) -> int | None:
+    """The number of ids that the model has, if its config says."""
+    file = peft.base_folder(folder) / "config.json"
+    config = hub.read_json(file) if file.is_file() else {}
+    rows = (config.get("text_config") or config).get("vocab_size")
+    return rows if isinstance(rows, int) else None
 
 
 def written_tag(prompt: Prompt) -> str | None:
@@ -38,8 +45,8 @@ def written_tag(prompt: Prompt) -> str | None:
     It is None if the text does neither. Tags that the chat template adds are not considered.
     """
     if isinstance(prompt, str):
-        return OPEN if _OPENING.search(prompt) else None
-    prefill = prompt[-1]["content"] if prompt[-1]["role"] == "assistant" else ""
+        return OPEN if think_tags.is_left_open(prompt) else None
+    prefill = prompt[-1]["content"] if is_prefilled(prompt) else ""
     tags = re.findall(f"{OPEN}|{CLOSE}", str(prefill))
     return str(tags[-1]) if tags else None
 
@@ -47,29 +54,45 @@ def written_tag(prompt: Prompt) -> str | None:
 class Tokenizer:
     """The tokenizer in a model's folder, with its chat template and the ways a response ends.
 
-    `stop` gives the user's stop strings.
+    `stop` gives the user's stop strings. `size` counts the ids that both the tokenizer and the
+    model have: Gemma 3's tokenizer adds a token for images, which its smallest models lack.
     """
 
     def __init__(self, folder: Path, stop: Sequence[str] = ()) -> None:
-        from transformers import AutoTokenizer
-
-        require(
-            hub.has_tokenizer(folder),
-            f"{folder} has no tokenizer.json. Save the tokenizer beside the weights.",
-        )
-        try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        self._inner: Any = tokenizer_files.load(folder)
         self._inner.chat_template = dates.pinned(self._inner.chat_template)
         self.folder = folder
-        self.size: int = max(self._inner.get_vocab().values()) + 1
         self.has_chat_template = bool(self._inner.chat_template)
         self.writes_traces = "think>" in str(self._inner.chat_template)
+        self.demands = tool_data.Demands(self._apply_template)
         self.endings = Endings(self._inner, folder, self._chat, stop)
         self.stop_ids = self.endings.ids
+        count: int = max(self._inner.get_vocab().values()) + 1
+        self.size = min(count, _embedding_rows(folder) or count)
+        if self.size < count:
+            self._require_spare(range(self.size, count))
+
+    def _require_spare(self, ids: range) -> None:
+        """Refuse unless `ids` are of added tokens that no ordinary text or response needs."""
+        needed = {*ids} - {*self._inner.get_added_vocab().values()}
+        needed = {id for id in needed if self._inner.convert_ids_to_tokens(id) is not None}
+        ending = self._inner.encode(self.endings.of_turn, add_special_tokens=False)
+        require(
+            not (needed or any(id in ids for id in ending)),
+            f"The tokenizer has {ids.stop} ids but the model only {ids.start}. "
+            "Use the tokenizer that belongs to this model.",
+        )
+
+    def relabel(self, copy: Path) -> None:
+        """Make transformers encode as this does, in a folder with a `copy` of its files."""
+        tokenizer_files.relabel(copy, self._inner)
 
     def _chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        if options.get("tools"):
+            options["tools"] = self.demands.tools(options["tools"])
+        return self._apply_template(self.demands.messages(messages), **options)
+
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         require(
             self.has_chat_template,
             "The prompts are conversations, but the model has no chat template. "
@@ -85,7 +108,7 @@ class Tokenizer:
         """Refuse a teacher unless each of this tokenizer's tokens has the same id in its own."""
         theirs = teacher._inner.get_vocab()
         for token, id in self._inner.get_vocab().items():
-            if theirs.get(token) != id:
+            if id < self.size and theirs.get(token) != id:
                 raise InputError(
                     f"The token {token!r} has the id {id} in {self.folder}, and "
                     f"{theirs.get(token, 'none')} in the teacher's {teacher.folder}. A teacher "
@@ -116,35 +139,79 @@ class Tokenizer:
             return [{"role": "system", "content": system}, *prompt]
         return prompt
 
-    def text(self, prompt: Prompt, thinking: bool = True, options: Options = None) -> str:
+    def _switched(self, options: Options, thinking: bool) -> dict[str, Any]:
+        """The options, with the template's switch for traces. Its default may be either way."""
+        options = dict(options or {})
+        if reserved := self._reserved.intersection(options):
+            raise InputError(f"chat_template_kwargs may not set {min(reserved)}. Remove it.")
+        if self.writes_traces or "enable_thinking" in options:
+            options["enable_thinking"] = thinking
+        if self._has_other_switch:
+            options.setdefault("thinking", thinking)
+        return options
+
+    @functools.cached_property
+    def _has_other_switch(self) -> bool:
+        """Whether the switch is called `thinking`, as in DeepSeek-V3.1's template."""
+        names = self.template_names
+        return self.writes_traces and names("thinking") and not names("enable_thinking")
+
+    @functools.cached_property
+    def empty_trace(self) -> str:
+        """What the template writes in place of a trace, or else Qwen3's empty trace."""
+        header = self._chat([_ASK], add_generation_prompt=True, **self._switched(None, False))
+        return think_tags.empty_trace_of(header) or think_tags.EMPTY
+
+    @functools.cached_property
+    def gap(self) -> str:
+        """The spaces that the template writes between a header and a reply, as Mistral's does."""
+        header = self._chat([_ASK], add_generation_prompt=True)
+        gap = self._chat([_ASK, _REPLY]).rpartition(_REPLY["content"])[0].removeprefix(header)
+        return gap if gap.isspace() else ""
+
+    def with_header(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        thinking: bool,
+        options: Options,
+        traced: bool | None,
+    ) -> str:
+        """Render whole messages and the header of a reply. `text` describes the arguments."""
+        text = self._chat(messages, add_generation_prompt=True, **self._switched(options, thinking))
+        if not self.writes_traces or (thinking and traced is None):
+            return text
+        return think_tags.opened(text) if traced else think_tags.closed(text, self.empty_trace)
+
+    def text(
+        self,
+        prompt: Prompt,
+        thinking: bool = True,
+        options: Options = None,
+        traced: bool | None = None,
+    ) -> str:
         """Render a prompt with the chat template, as the model reads it. Plain text is unchanged.
 
         If the last message is the assistant's, it is left open for the model to continue. Without
         `thinking`, a model that writes traces is given an empty one, so that it answers directly.
+        A switch in the conversation, such as SmolLM3's `/no_think`, may do the same.
+
+        Give `traced` if it is known whether the reply has a trace. The header then fits that
+        reply, whatever any switch says.
         """
         if isinstance(prompt, str):
             return prompt
-        options = dict(options or {})
-        if reserved := self._reserved.intersection(options):
-            raise InputError(f"chat_template_kwargs may not set {min(reserved)}. Remove it.")
-        if "enable_thinking" in options:
-            options["enable_thinking"] = thinking
+        if not is_prefilled(prompt):
+            return self.with_header(prompt, thinking, options, traced)
+        # Templates drop or move a trace in a reply, so such a reply is appended to its header.
         *earlier, last = prompt
-        if last["role"] == "assistant":
-            if not (earlier and CLOSE in last["content"]):
-                return self._chat(prompt, continue_final_message=True, **options)
-            # Append this reply ourselves, since the template would drop or reformat its trace.
-            start = self._chat(earlier, add_generation_prompt=True, **options)
-            is_open = start.rstrip().endswith(OPEN)
-            return start + (_without_opening(last["content"]) if is_open else last["content"])
-        if thinking or not self.writes_traces:
-            return self._chat(prompt, add_generation_prompt=True, **options)
-        # Qwen3's template has a switch. R1-Distill's has none, and may have opened the trace.
-        options["enable_thinking"] = False
-        text = self._chat(prompt, add_generation_prompt=True, **options)
-        if text.rstrip().endswith(CLOSE):
-            return text
-        return text.removesuffix(f"{OPEN}\n").removesuffix(OPEN) + f"{OPEN}\n\n{CLOSE}\n\n"
+        said: str = last["content"]
+        if earlier and self.writes_traces and (traced or think_tags.has_trace(said)):
+            header = self.with_header(earlier, True, options, True)
+            said = think_tags.with_opening(said)
+            return header + (think_tags.without_opening(said) if think_tags.opens(header) else said)
+        if earlier and (CLOSE in said or (self.writes_traces and not thinking)):
+            return self.with_header(earlier, thinking, options, False) + said
+        return self._chat(prompt, continue_final_message=True, **self._switched(options, thinking))
 
     def ids(self, text: str, raw: bool = False) -> list[int]:
         """Encode `text`. Set `raw` for text that no chat template wrote.
@@ -154,24 +221,41 @@ class Tokenizer:
         """
         bos = self._inner.bos_token
         special = raw and not (bos and text.startswith(bos))
-        return list(self._inner.encode(text, add_special_tokens=special, verbose=False))
+        ids = list(self._inner.encode(text, add_special_tokens=special, verbose=False))
+        if ids and max(ids) >= self.size:
+            raise InputError(
+                f"A text holds {self._inner.convert_ids_to_tokens(max(ids))!r}, for which the "
+                f"tokenizer has the id {max(ids)}, but the model has only {self.size} ids. "
+                "Remove it from the text."
+            )
+        return ids
 
-    def encode(self, prompt: Prompt, thinking: bool = True, options: Options = None) -> list[int]:
-        """A prompt's ids. A conversation ends with the header of the assistant's turn.
+    def ids_after(self, start: str, text: str, raw: bool = False) -> list[int]:
+        """The ids of `text` where it follows `start`, whose own ids stay as they are."""
+        before, whole = self.ids(start, raw), self.ids(start + text, raw)
+        return whole[len(before) :] if whole[: len(before)] == before else self.ids(text)
 
-        Without `thinking`, a model that writes traces is also given an empty one.
-        """
-        return self.ids(self.text(prompt, thinking, options), isinstance(prompt, str))
+    def encode(
+        self,
+        prompt: Prompt,
+        thinking: bool = True,
+        options: Options = None,
+        traced: bool | None = None,
+    ) -> list[int]:
+        """The ids of a prompt's `text`. A conversation ends with the header of the reply."""
+        return self.ids(self.text(prompt, thinking, options, traced), isinstance(prompt, str))
 
     def with_tool_calls(self, response: str, calls: Sequence[Mapping[str, Any]]) -> str | None:
         """Append tool `calls` to a response's text, as the chat template would write them.
 
         Returns None if the template has no way to write them.
         """
+        if len(calls) > 1 and self.demands.single_calls:
+            return None
         trace = re.match(rf"(?s)(.*{CLOSE}\s*)?", response)[0]  # type: ignore[index]
-        said, turn = response[len(trace) :], {"role": "assistant", "content": "(assistant)"}
-        start, _, end = self._chat([_ASK, turn]).rpartition("(assistant)")
-        whole = self._chat([_ASK, turn | {"content": said, "tool_calls": calls}])
+        said = response[len(trace) :]
+        start, _, end = self._chat([_ASK, _REPLY]).rpartition(_REPLY["content"])
+        whole = self._chat([_ASK, {**_REPLY, "content": said, "tool_calls": calls}])
         if not whole.startswith(start):  # Mistral writes a space before words, and not before calls
             start = start.rstrip(" ")
         written = whole.removeprefix(start).removesuffix(end)
@@ -180,26 +264,20 @@ class Tokenizer:
         return trace + written if whole.startswith(start) and is_whole else None
 
     def encode_response(
-        self,
-        prompt: Prompt,
-        response: str,
-        thinking: bool = True,
-        finished: bool = True,
-        options: Options = None,
+        self, prompt: Prompt, response: str, finished: bool = True, start: str | None = None
     ) -> list[int]:
         """Encode a given response, as the ids that follow the prompt's ids.
 
-        A `finished` response gets the token that would have stopped the sampler. The response is
-        not passed through the chat template, which might drop its trace.
+        `start` is the text just before the response, by default that of the prompt. A `finished`
+        response gets the token that would have stopped the sampler. The response is not passed
+        through the chat template, which might drop its trace.
         """
-        text, raw = self.text(prompt, thinking, options), isinstance(prompt, str)
-        before = self.ids(text, raw)
-        if self.last_tag(prompt, before) == OPEN:
-            response = _without_opening(response)
+        start, raw = self.text(prompt) if start is None else start, isinstance(prompt, str)
+        if written_tag(prompt) == OPEN or think_tags.opens(start):
+            response = think_tags.without_opening(response)
         if finished:
             response = self.endings.close(response, in_conversation=not raw)
-        whole = self.ids(text + response, raw)
-        return whole[len(before) :] if whole[: len(before)] == before else self.ids(response)
+        return self.ids_after(start, response, raw)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text, without stop and padding tokens, and cut before any stop string."""

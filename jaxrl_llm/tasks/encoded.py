@@ -86,8 +86,13 @@ class Encoded:
         """Whether the row's prompt leaves room for a trace."""
         return rendering.thinks(row, self.policy.thinking)
 
+    def traced(self, row: Row, thinking: bool) -> bool | None:
+        """Whether the reply to the row must have a trace or must not, or None if that is open."""
+        return thinking if self._must_think else None
+
     def _encode(self, row: Row, thinking: bool) -> np.ndarray:
-        return np.array(rendering.encode(self.task, row, self.tokenizer, thinking), np.int32)
+        ids = rendering.encode(self.task, row, self.tokenizer, thinking, self.traced(row, thinking))
+        return np.array(ids, np.int32)
 
     def require_traces(self) -> None:
         require(

@@ -9,8 +9,8 @@ import numpy as np
 from jaxrl_llm.data._columns import is_unwanted, label_column, template_options
 from jaxrl_llm.data._turns import Message, Reply, is_masked
 from jaxrl_llm.errors import require
-from jaxrl_llm.models import turns
-from jaxrl_llm.models.tokenizer import CLOSE, OPEN
+from jaxrl_llm.models import think_tags, turns
+from jaxrl_llm.models.tokenizer import is_prefilled
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.policies.prompts import bucket
 from jaxrl_llm.rollout import Rollout
@@ -90,15 +90,45 @@ class Given(Encoded):
         self.lengths = np.column_stack([[len(x) for x in self.tokens], uncut])
         self._finished = np.array([[len(x) <= limit for x in encoded[i]] for i in usable])
 
-    def thinks(self, row: Row) -> bool:
-        """Whether the row's prompt leaves room for a trace, which by default it does if it has one.
+    def _replies(self, row: Row) -> list[str]:
+        """The texts of the row's replies, in order: any earlier ones, and then each side."""
+        earlier = [Reply.of(x).text for x in row.get(_EARLIER, ()) if x["role"] == "assistant"]
+        return earlier + [row[side] for side in self._sides]
 
-        A response without a trace follows an empty one, as a chat template would write it.
+    def _have_room(self, row: Row, replies: Sequence[str]) -> bool:
+        """Whether these replies get a header with room for a trace.
+
+        They do if one has a trace, or if the row asks for thinking. Responses that a run sampled
+        and saved keep the header that the row records.
         """
-        texts = [row[side] for side in self._sides]
-        texts += [Reply.of(x).text for x in row.get(_EARLIER, ()) if x["role"] == "assistant"]
-        traced = any(tag in text for text in texts for tag in (OPEN, CLOSE))
-        return rendering.thinks(row, traced)
+        switch = template_options(row).get("enable_thinking")
+        if switch or (switch is not None and self._was_sampled(row)):
+            return bool(switch)
+        if switch is not None:  # the header will hold an empty trace
+            replies = [think_tags.without_empty_trace(x) for x in replies]
+        return any(map(think_tags.has_trace, replies))
+
+    def _was_sampled(self, row: Row) -> bool:
+        return "thinking" in row and f"{self._sides[0]}_finished" in row
+
+    def thinks(self, row: Row) -> bool:
+        """Whether any reply in the row has room for a trace."""
+        return self._have_room(row, self._replies(row))
+
+    def traced(self, row: Row, thinking: bool) -> bool:
+        """Whether the first reply has room for a trace. The sides of a pair share one header."""
+        replies = self._replies(row)
+        return self._have_room(row, replies[:1] if _EARLIER in row else replies)
+
+    def _fitted(self, row: Row, reply: str, has_room: bool) -> str:
+        """A whole reply as it follows its header. If that has room, it holds a trace, if empty."""
+        if not self.tokenizer.writes_traces or self._was_sampled(row):
+            return reply
+        if not has_room:
+            return think_tags.without_empty_trace(reply)
+        if not think_tags.has_trace(reply):
+            reply = self.tokenizer.empty_trace + reply
+        return think_tags.with_opening(reply)
 
     def _responses_of(self, row: Row) -> list[list[Token]]:
         """Tokenise each of a row's responses, or return `[]` if the template cannot write one."""
@@ -107,26 +137,39 @@ class Given(Encoded):
             last = {"role": "assistant", "content": row[side]}
             last["tool_calls"] = row.get(f"{side}_tool_calls")
             finished = row.get(f"{side}_finished") is not False
-            sides.append(self._joined(row, [*row.get(_EARLIER, ()), last], finished))
+            with rendering.naming(row):
+                sides.append(self._joined(row, [*row.get(_EARLIER, ()), last], finished))
         return sides if all(sides) else []
 
     def _joined(self, row: Row, messages: list[Message], finished: bool) -> list[Token]:
         """Tokenise the messages after a row's prompt, in the same way as an episode's turns."""
-        prompt, options, tokens = self.sent(row), template_options(row), list[Token]()
-        thinking, ids, others = self.thinks(row), list[int](), list[Message]()
-        for message in messages:
+        tokenizer, prompt, options = self.tokenizer, self.sent(row), template_options(row)
+        thinking = self.thinks(row)
+        has_room = self.traced(row, thinking)
+        start = tokenizer.text(prompt, thinking, options, has_room)
+        asked = [] if isinstance(prompt, str) else list(prompt)
+        whole = tokenizer.demands.with_ids([*asked, *messages])
+        tokens, ids, heard = list[Token](), list[int](), len(asked)
+        for i, message in enumerate(whole[len(asked) :], len(asked)):
             if message["role"] != "assistant":
-                others.append(message)
                 continue
-            if tokens:
-                joining = turns.between(self.tokenizer, ids, others, thinking, options)
-                tokens, others = tokens + [(id, False) for id in joining], []
-            said = Reply.of(message).columns("reply")
-            if (text := rendering.response(prompt, said, "reply", self.tokenizer)) is None:
+            reply = Reply.of(dict(message))
+            if (text := rendering.response(prompt, reply.columns("it"), "it", tokenizer)) is None:
                 return []
-            is_closed = finished or message is not messages[-1]
-            ids = self.tokenizer.encode_response(prompt, text, thinking, is_closed, options)
+            if tokens:
+                has_room = self._have_room(row, [reply.text])
+                start = turns.text_between(
+                    tokenizer, whole[heard:i], thinking, options, whole[:heard], has_room
+                )
+                tokens += [(id, False) for id in turns.ids_between(tokenizer, ids, start)]
+            if asked and (tokens or not is_prefilled(asked)):  # so the reply follows a header
+                text = self._fitted(row, text, has_room)
+                if reply.text[:1].strip() and not start[-1:].isspace():
+                    text = tokenizer.gap + text
+            is_closed = finished or i < len(whole) - 1
+            ids = tokenizer.encode_response(prompt, text, is_closed, start)
             tokens += [(id, not is_masked(message)) for id in ids]
+            heard = i + 1
         return tokens
 
     def rollout(self, ids: np.ndarray, widest: bool = False) -> Rollout:

@@ -1,7 +1,8 @@
 """Render a row's prompt for the model, and find any text that the chat template leaves out."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data._columns import RESPONSES, template_options
@@ -26,14 +27,23 @@ def thinks(row: Row, default: bool) -> bool:
     return bool(template_options(row).get("enable_thinking", default))
 
 
-def encode(task: TextTask, row: Row, tokenizer: Tokenizer, thinking: bool) -> list[int]:
-    """The ids of a row's prompt."""
-    prompt = render(task, row["prompt"], tokenizer)
+@contextlib.contextmanager
+def naming(row: Row) -> Iterator[None]:
+    """Put the row's number in front of any error about its text."""
     try:
-        return tokenizer.encode(prompt, thinking, template_options(row))
+        yield
     except InputError as error:
         place = f"Row {row['_row']}: " if "_row" in row else ""
         raise InputError(printable(f"{place}{error}")) from None
+
+
+def encode(
+    task: TextTask, row: Row, tokenizer: Tokenizer, thinking: bool, traced: bool | None = None
+) -> list[int]:
+    """The ids of a row's prompt. `thinking` and `traced` are as in `Tokenizer.text`."""
+    prompt = render(task, row["prompt"], tokenizer)
+    with naming(row):
+        return tokenizer.encode(prompt, thinking, template_options(row), traced)
 
 
 def response(prompt: Prompt, row: Row, side: str, tokenizer: Tokenizer) -> str | None:

@@ -14,7 +14,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from tiny import assert_close
 
-from jaxrl_llm import InputError, policies
+from jaxrl_llm import InputError, policies, tasks, train
 from jaxrl_llm.models import Decoder
 from jaxrl_llm.policies import running
 
@@ -241,3 +241,29 @@ def test_offline_a_cache_that_suits_transformers_is_enough(untied, tmp_path, mon
     for number, needed in enumerate([SINGLE, "chat_template.jinja"]):
         with pytest.raises(InputError, match=f"did not supply it.*{needed}"):
             load(cache_as_hub_model(cache, f"partial-{number}", untied, [needed]))
+
+
+def test_a_token_beyond_the_embedding_is_refused_only_where_a_text_uses_it(tmp_path):
+    folder = tmp_path / "model"
+    tiny.save_model(folder, "qwen2", vocab_size=261)
+    tiny.save_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<picture>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    policy = policies.language_model(folder, max_new_tokens=16, stop="x")
+    rollout = tiny.sample(policy, policy.encode(["Hi"]), group=2)
+    with torch.no_grad():
+        prompt = rollout.prompts.tokens[rollout.prompts.mask].tolist()
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        wanted = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).numpy()
+    assert_close(rollout.logp[0, :, 0], wanted[rollout.tokens[0, :, 0]], 1e-4)
+
+    def taught(**row):
+        task = tasks.TextTask([{"prompt": "Hi", "completion": "Yes"} | row])
+        return train("sft", policy, task, steps=1, prompts=1, mesh=tiny.ONE, progress=False)
+
+    taught().policy.export(tmp_path / "out")
+    assert policies.language_model(tmp_path / "out").vocabulary == 261
+    for column in ("prompt", "completion"):
+        with pytest.raises(InputError, match=r"Row 1: .*'<picture>'.*id 261.*only 261"):
+            taught(**{column: "A <picture>"})

@@ -1,0 +1,87 @@
+"""Load a tokenizer so that it encodes as its `tokenizer.json` does, here and in an export.
+
+`AutoTokenizer` does not promise that. It takes only the vocabulary from that file, and builds the
+rest from the class that the folder names. Many models name `LlamaTokenizer` and are something else.
+"""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.models.hub import read_json
+
+_FILE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_AS_IN_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 has the first
+_ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _named_class(folder: Path) -> Any:
+    """The class that the folder names, or else that of its kind of model. None if it is unknown."""
+    from transformers import PreTrainedTokenizerFast
+    from transformers.models.auto import tokenization_auto as auto
+
+    config = _read(folder / "config.json")
+    name = _read(folder / _SETTINGS).get("tokenizer_class") or config.get("tokenizer_class")
+    name = name or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type", ""))
+    found = name and auto.tokenizer_class_from_name(name.removesuffix("Fast"))
+    return found if isinstance(found, type) and issubclass(found, PreTrainedTokenizerFast) else None
+
+
+def _from_file(folder: Path) -> Any:
+    """The tokenizer in `tokenizer.json`. Its class supplies only what the settings leave unsaid."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    if named := _named_class(folder):
+        settings, parameters = _read(folder / _SETTINGS), inspect.signature(named).parameters
+        for role in _ROLES:
+            token = parameters[role].default if role in parameters else None
+            is_unsaid = role not in settings and getattr(tokenizer, role) is None
+            is_text = isinstance(token, str)
+            if is_unsaid and is_text and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+                setattr(tokenizer, role, token)
+        if "model_input_names" not in settings:  # BERT also reads token_type_ids
+            tokenizer.model_input_names = named.model_input_names
+    return tokenizer
+
+
+def load(folder: Path) -> Any:
+    """The transformers tokenizer in a model's folder."""
+    from transformers import AutoTokenizer
+
+    has_file = (folder / _FILE).is_file()
+    if not has_file and (pieces := sorted(folder.glob("*.model"))):
+        raise InputError(
+            f"{folder} has {pieces[0].name} but no {_FILE}, and a conversion may split text "
+            f"differently. Put the model's {_FILE} beside the weights. If it has none, install "
+            "sentencepiece, load the tokenizer with transformers, check how it splits a text, and "
+            "save it there with save_pretrained."
+        )
+    require(
+        has_file or any((folder / x).is_file() for x in ("vocab.json", "vocab.txt")),
+        f"{folder} has no {_FILE}. Save the tokenizer beside the weights.",
+    )
+    try:
+        if has_file:
+            return _from_file(folder)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
+
+
+def relabel(copy: Path, tokenizer: Any) -> None:
+    """Make `AutoTokenizer` read `copy`, which holds the files of `tokenizer`, as `load` does."""
+    settings = _read(copy / _SETTINGS)
+    if not (copy / _FILE).is_file() or settings.get("tokenizer_class") in _AS_IN_THE_FILE:
+        return
+    settings.pop("auto_map", None)  # the code that it names is not copied
+    tokens = {role: token for role in _ROLES if (token := getattr(tokenizer, role))}
+    settings = tokens | {"model_input_names": tokenizer.model_input_names} | settings
+    settings["tokenizer_class"] = _AS_IN_THE_FILE[0]
+    (copy / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
