@@ -4,16 +4,29 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.models.tokenizer import CLOSE, OPEN, Tokenizer
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_START, _END = "<tool_call>", "</tool_call>"
 _FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
+_PARAMETER = re.compile(
+    r"<parameter=([^<>]+)>\n?(.*?)\n?(</parameter>(?=\s*(?:<parameter=|\Z))|\Z)", re.DOTALL
+)
+# An argument may hold a tag as text. This many are tried as such, since a model may repeat one.
+_MOST_TAGS = 16
 _LLAMA_TAG, _MISTRAL_TAG = "<|python_tag|>", "[TOOL_CALLS]"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_JSON_TYPES = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 NO_ID = "000000000"
 """Mistral's template wants every call and result to have an id of nine letters or digits."""
 
@@ -67,14 +80,21 @@ def _from_object(call: Any, key: str) -> Call | Malformed:
 
 def _in_tags(read_one: Callable[[str], Call | Malformed], text: str) -> Reading:
     """Parse any number of calls, each within `<tool_call>` tags, whose inside `read_one` parses."""
-    calls: list[Call | Malformed] = []
+    said, calls = "", list[Call | Malformed]()
+    while _START in text:
+        words, _, text = text.partition(_START)
+        ends = [*_places(_END, text), len(text)]
+        readings = ((read_one(text[:end]), end) for end in ends[:_MOST_TAGS])
+        first = next(readings)
+        call, end = next((x for x in chain([first], readings) if isinstance(x[0], Call)), first)
+        written, text = text[: end + len(_END)], text[end + len(_END) :]
+        said += words if isinstance(call, Call) else words + _START + written
+        calls.append(call)
+    return Reading((said + text).rstrip() if calls else text, calls)
 
-    def take(found: re.Match[str]) -> str:
-        calls.append(read_one(found[1]))
-        return "" if isinstance(calls[-1], Call) else found[0]
 
-    said = _TAGGED.sub(take, text)
-    return Reading(said.rstrip() if calls else said, calls)
+def _places(tag: str, text: str) -> list[int]:
+    return [found.start() for found in re.finditer(re.escape(tag), text)]
 
 
 def _json_call(text: str) -> Call | Malformed:
@@ -95,21 +115,55 @@ def _xml_call(tools: Sequence[Mapping[str, Any]], text: str) -> Call | Malformed
             "A call must be <function=NAME><parameter=NAME>VALUE</parameter></function>."
         )
     described = {x["function"]["name"]: x["function"]["parameters"]["properties"] for x in tools}
-    schemas, arguments = described.get(function[1], {}), {}
-    for name, written, _ in parameters:
-        value = _PYTHON_WORDS.get(written.strip(), _json(written))
-        is_text = schemas.get(name, {}).get("type") == "string" or isinstance(value, Malformed)
-        arguments[name] = written if is_text else value
-    return Call(function[1], arguments)
+    schemas = described.get(function[1], {})
+    return Call(function[1], {name: _value(x, schemas.get(name, {})) for name, x, _ in parameters})
 
 
-def _bare_json(text: str) -> Reading:
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    """The JSON types that an argument may have."""
+    own = schema.get("type", [])
+    types = {own} if isinstance(own, str) else set(own)
+    if schema.get("nullable") or None in schema.get("enum", ()):
+        types.add("null")
+    return types.union(*map(_types, schema.get("anyOf", ())))
+
+
+def _value(written: str, schema: Mapping[str, Any]) -> Any:
+    """Read an unquoted value. If it may be text, it is converted only where that loses nothing."""
+    value, types = _PYTHON_WORDS.get(written.strip(), _json(written)), _types(schema)
+    if isinstance(value, Malformed):
+        return written
+    if "string" not in types:
+        return value
+    is_respelled = type(value) in (int, float) and str(value) != written.strip()  # 3.10 or 1e3
+    return value if types & _JSON_TYPES.get(type(value), set()) and not is_respelled else written
+
+
+def _bare_json(tools: Sequence[Mapping[str, Any]], text: str) -> Reading:
     """Llama 3's form: the whole reply is one JSON object. Other JSON is taken for an answer."""
     bare = text.strip().removeprefix(_LLAMA_TAG).lstrip()
-    if _LLAMA_TAG not in text and not (bare.startswith(("{", "[")) and '"name"' in bare):
+    parsed, names = _json(bare), [x["function"]["name"] for x in tools]
+    if isinstance(parsed, Malformed):
+        is_shaped = '"name"' in bare and ('"parameters"' in bare or '"arguments"' in bare)
+        is_call = _LLAMA_TAG in text or (bare.startswith(("{", "[")) and is_shaped)
+    else:
+        objects = parsed if isinstance(parsed, list) else [parsed]
+        is_call = text.strip().startswith(_LLAMA_TAG) or any(_is_call(x, names) for x in objects)
+    if not is_call:
         return Reading(text, [])
-    call = _from_object(_json(bare), "parameters")
+    call = _from_object(parsed, "parameters")
     return Reading("" if isinstance(call, Call) else text, [call])
+
+
+def _is_call(parsed: Any, names: Sequence[str]) -> bool:
+    """Whether parsed JSON is meant as a call, and is no answer that happens to have a name."""
+    if not (isinstance(parsed, dict) and "name" in parsed):
+        return False
+    arguments = parsed.get("parameters", parsed.get("arguments"))
+    has_only_a_calls_keys = parsed.keys() <= {"name", "parameters", "arguments", "type", "id"}
+    if parsed["name"] in names:
+        return has_only_a_calls_keys or arguments is not None
+    return has_only_a_calls_keys and isinstance(arguments, dict)
 
 
 def _json_list(text: str) -> Reading:
@@ -140,15 +194,25 @@ def form_of(tokenizer: Tokenizer, tools: Sequence[Mapping[str, Any]] = ()) -> Fo
     if not written:
         return None
     forms: list[Form] = [partial(_in_tags, x) for x in (_json_call, partial(_xml_call, tools))]
-    for form in [*forms, _bare_json, _json_list]:
+    forms += [partial(_bare_json, tools), _json_list]
+    for form in forms:
         if form(written).calls in ([call], [call._replace(id=None)]):
             return form
     return None
 
 
 def read(form: Form, reply: str) -> Reading:
-    """Parse a reply's tool calls with `form`. Calls inside its reasoning trace are ignored."""
-    trace, close, rest = reply.rpartition(CLOSE)
-    spoken, opening, unclosed = rest.partition(OPEN)
-    said, calls = form(spoken)
-    return Reading(trace + close + said + opening + unclosed, calls)
+    """Parse a reply's tool calls with `form`. Calls inside its reasoning trace are ignored.
+
+    A trace's tag that is inside a call is only text. So the part that is parsed is the longest one
+    whose words, outside its calls, have no such tag.
+    """
+    starts = [place + len(CLOSE) for place in _places(CLOSE, reply)]
+    if not (starts and reply.lstrip().startswith(OPEN)):
+        starts.insert(0, 0)
+    start = next((x for x in starts[-_MOST_TAGS:] if CLOSE not in form(reply[x:]).said), starts[-1])
+    trace, rest = reply[:start], reply[start:]
+    ends = [*_places(OPEN, rest), len(rest)][:_MOST_TAGS]
+    end = next(x for x in reversed(ends) if OPEN not in form(rest[:x]).said)
+    said, calls = form(rest[:end])
+    return Reading(trace + said + rest[end:], calls)
