@@ -1,20 +1,20 @@
 """One episode on the host: its messages, and what answers each of the model's turns."""
 
 import collections
-import concurrent.futures
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from jaxrl_llm.data._columns import template_options
 from jaxrl_llm.data._turns import Message
-from jaxrl_llm.episodes import threads
+from jaxrl_llm.episodes import secrets
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.models import tool_calls, turns
 from jaxrl_llm.models.tool_calls import Call, Malformed
 from jaxrl_llm.policies.responses import Response
 from jaxrl_llm.rewards import calling
 from jaxrl_llm.tasks import environments
+from jaxrl_llm.tasks.environments import as_text
 
 COUNTS = (
     *("turns", "episode/out_of_turns", "episode/cut_turns", "episode/observation_tokens"),
@@ -29,12 +29,14 @@ class Episode:
 
     Each turn is played in three calls. `hear` records the model's reply, `answer` runs the tools or
     the environment on it, and `observe` tokenises their result for the model to read. Of these,
-    only `answer` runs the user's code, so only it needs a thread of its own.
+    only `answer` runs the user's code, which it does on the episode's `thread`.
 
     Attributes:
         messages: The messages after the prompt. An observation that the model will not read is left
             out, so a finished episode always ends with the model's own message, and an observation
             is never graded as the answer.
+        lists: The results that were lists, by the place of their message. Rewards get them so.
+        failures: For each tool that was called, its first error, or None if it ever succeeded.
         length: The number of tokens in the response so far, including observations.
         finished: Whether the episode ended without running out of tokens.
     """
@@ -43,12 +45,15 @@ class Episode:
         self._data, self._task, self.id, self.seed = data, data.task, id, seed
         self.row, self.environment = data.rows[id % data.size], None
         self.prompt, tools = self.row["prompt"], [*self._task.tools]
+        self.thread = data.stage.new_thread()
         if self._task.environment:
-            self.environment = environments.Environment(self._task.environment, self.row, seed)
+            self.environment = data.stage.new_environment(self.row, seed, self.thread)
             self.prompt = self.environment.prompt
             tools += self.environment.tools
         self._tools = environments.by_name(tools)
         self.messages: list[Message] = []
+        self.lists: dict[int, list[Any]] = {}
+        self.failures: dict[str, str | None] = {}
         self.turn_lengths: list[int] = []
         self.counts: dict[str, int] = collections.Counter()
         self.length, self.finished, self.is_over = 0, True, False
@@ -88,10 +93,11 @@ class Episode:
         """
         self._earned.append(0.0)
         if self._calls:
-            return [self._result(call) for call in self._calls]
+            return [self._result(x, i) for i, x in enumerate(self._calls, len(self.messages))]
         if not (self.environment and self._is_game):
             return []
         text, self._earned[-1], is_over = self.environment.step(self.messages[-1]["content"])
+        self._data.stage.check_thread(text)
         return [] if is_over else [{"role": "user", "content": text}]
 
     def observe(self, messages: list[Message]) -> list[int]:
@@ -112,39 +118,46 @@ class Episode:
         return ids
 
     def close(self) -> None:
-        """Ask the environment for its reward."""
+        """End the episode, and ask the environment for its reward. It stays open for grading."""
         if self.environment:
             self.reward = self.environment.reward(self._earned)
 
-    def _result(self, call: Call | Malformed) -> Message:
+    def _result(self, call: Call | Malformed, place: int) -> Message:
         """Run one tool call and return its message. A failure is reported in TRL's format."""
         self.counts["episode/tool_calls"] += 1
-        name = call.name if isinstance(call, Call) else ""
+        name = as_text(call.name) if isinstance(call, Call) else ""
         result: Message = {"role": "tool", "name": name}
         if isinstance(call, Call) and call.id:
             result["tool_call_id"] = call.id
 
         def failure(kind: str, error: str) -> Message:
             self.counts[f"episode/{kind}"] += 1
+            if name in self._tools:
+                self.failures.setdefault(name, error)
             return result | {"content": str({"error": error})}
 
         if isinstance(call, Malformed):
             return failure("malformed_calls", call.problem)
         if name not in self._tools:
             return failure("malformed_calls", f"Tool {name} not found.")
-        seconds = self._task.tool_seconds
-        running = threads.started(partial(_text_of, self._tools[name], call.arguments, seconds))
-        if not concurrent.futures.wait([running], seconds).done:
+        seconds, stage = self._task.tool_seconds, self._data.stage
+        try:
+            value, text = self.thread.call(
+                partial(_run, self._tools[name], call.arguments, seconds), seconds
+            )
+        except environments.TimedOut:
             return failure("tool_timeouts", f"No result within {seconds:g} seconds.")
-        if error := running.exception():
-            return failure("tool_errors", str(error))
-        return result | {"content": running.result()}
+        except (Exception, SystemExit) as error:
+            stage.check_thread(str(error))
+            return failure("tool_errors", secrets.hidden(as_text(error), str(call.arguments)))
+        stage.check_thread(text)  # many tools return their errors
+        self.failures[name] = None
+        if isinstance(value, list):
+            self.lists[place] = value.copy()
+        return result | {"content": text}
 
 
-def _text_of(tool: environments.Tool, arguments: dict[str, Any], seconds: float) -> str:
-    """Call a tool and return its result as text.
-
-    An async tool is cancelled at twice its time limit. A plain function cannot be stopped, so it is
-    left to run.
-    """
-    return str(calling.awaited(tool(**arguments), 2 * seconds))
+def _run(tool: environments.Tool, arguments: dict[str, Any], seconds: float) -> tuple[Any, str]:
+    """A tool's result, and its text. An async tool is cancelled at twice its time limit."""
+    value = calling.awaited(tool(**arguments), 2 * seconds)
+    return value, as_text(value)

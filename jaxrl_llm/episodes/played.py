@@ -88,15 +88,17 @@ def as_arrays(
 
 def for_rewards(episodes: Sequence[Episode], answers_only: bool = False) -> dict[str, list[Any]]:
     """Return the reward arguments that episodes add to, or replace in, `Encoded.decode`'s."""
-    found: dict[str, list[Any]] = {
+    completions = [
+        [m | {"content": x.lists.get(i, m["content"])} for i, m in enumerate(x.messages)]
+        for x in episodes
+    ]
+    if answers_only:
+        for messages, episode in zip(completions, episodes, strict=True):
+            messages[-1] = {"role": "assistant", "content": episode.last_answer}
+    return {
         "prompts": [x.prompt for x in episodes],
-        "completions": [x.messages for x in episodes],
+        "completions": completions,
         "environments": [x.environment and x.environment.instance for x in episodes],
         "environment_reward": [x.reward for x in episodes],
         "_turn_lengths": [x.turn_lengths for x in episodes],
     }
-    if answers_only:
-        found["completions"] = [
-            [*x.messages[:-1], {"role": "assistant", "content": x.last_answer}] for x in episodes
-        ]
-    return found

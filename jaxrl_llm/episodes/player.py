@@ -7,6 +7,7 @@ The result does not depend on when an observation arrives; see `Sampler.pause`.
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm import _hosts as hosts
-from jaxrl_llm.episodes import played, threads
+from jaxrl_llm.episodes import played
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.episode import COUNTS, Episode
 from jaxrl_llm.episodes.played import Place, Played
@@ -84,7 +85,7 @@ class _Turns:
             if lengths[place] > episode.length:
                 reply = tokens[place][episode.length : lengths[place]].tolist()
                 episode.hear(reply, bool(stopped[place]))
-                self._answers[place] = threads.started(episode.answer)
+                self._answers[place] = episode.thread.start(episode.answer)
 
     def wait(self) -> None:
         """Wait for an answer to be ready, but only briefly, so that the run can be stopped."""
@@ -97,7 +98,8 @@ class _Turns:
         for place in [place for place, answer in self._answers.items() if answer.done()]:
             found[place] = self._open[place].observe(self._answers.pop(place).result())
             if not found[place]:
-                self._closings.append(threads.started(self._open.pop(place).close))
+                episode = self._open.pop(place)
+                self._closings.append(episode.thread.start(episode.close))
         for closing in [x for x in self._closings if x.done()]:
             closing.result()
             self._closings.remove(closing)
@@ -112,11 +114,13 @@ class _Turns:
 class Player:
     """Play batches of episodes, adapting the number of decoding steps in a part to their speed.
 
-    `check` is called between two parts, and may raise an exception to stop the play.
+    `check` is called between two parts, and may raise an exception to stop the play. The user's
+    code, which may hang, is run or waited for within `interruptible()`.
     """
 
     compile: Compile
     check: Callable[[], None] = lambda: None
+    interruptible: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     _steps: int = 1
 
     def play(
@@ -135,8 +139,26 @@ class Player:
         `make(setup, prompts, *args)` builds the sampler. Compiled programs are cached under `name`,
         so each different sampler needs its own. `when_idle` is called whenever every response is
         waiting for the host, which leaves the devices with nothing to do.
+
+        The environments stay open for the rewards, until the next batch or `data.stage.close`.
         """
-        with hosts.together():
+        play = partial(self._play, name, data, ids, seeds, group, make, args, when_idle)
+        return data.stage.attempt(play)
+
+    def _play(
+        self,
+        name: str,
+        data: EpisodeData,
+        ids: np.ndarray,
+        seeds: np.ndarray,
+        group: int,
+        make: MakeSampler,
+        args: tuple[Any, ...],
+        when_idle: Callable[[], Any],
+    ) -> Played:
+        data.stage.close()
+        self.check()
+        with hosts.together(), self.interruptible():
             episodes = played.started(data, ids, seeds, group)
             opened = played.openings(data, episodes)
         prompts, begun = played.as_arrays(data, ids, group, _of_all_hosts(opened))
@@ -165,6 +187,8 @@ class Player:
         for count in COUNTS:
             each = np.reshape([counts[count] for _, counts in ordered], shape)
             metrics[count] = each.mean((-2, -1), np.float32)
+        for failures in hosts.gather([x.failures for x in episodes.values()]):
+            data.stage.note_failures(failures)
         finished = np.reshape([finished for finished, _ in ordered], shape)
         return Played(rollout._replace(finished=finished), metrics, episodes)
 
@@ -186,7 +210,7 @@ class Player:
                     steps = int(np.clip(suitable, 1, _MOST_STEPS))
             else:
                 when_idle()
-            with hosts.together():
+            with hosts.together(), self.interruptible():
                 turns.begin(*waiting)
                 if not has_work.any():
                     turns.wait()

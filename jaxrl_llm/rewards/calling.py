@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.errors import InputError, require, summarise
-from jaxrl_llm.rewards import by_token
+from jaxrl_llm.rewards import by_token, waiting
 from jaxrl_llm.rewards._reading import text_of
 
 if TYPE_CHECKING:
@@ -177,16 +177,25 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _columns(function: RewardFunction, batch: Batch) -> dict[str, list[Any]]:
-    """Build a function's keyword arguments from the batch's columns.
+def row_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """One row's columns, as a user's function gets them."""
+    columns = _with_originals({name: [value] for name, value in row.items()}, 1)
+    return {name: value for name, (value,) in columns.items()}
 
-    A user's function also gets the source's columns that were renamed. In a row with `RAW` set, the
-    source's values replace the rewritten ones too.
+
+def _columns(function: RewardFunction, batch: Batch) -> dict[str, list[Any]]:
+    """Build a function's keyword arguments from the batch's columns."""
+    if _is_built_in(function):
+        return {name: list(values) for name, values in batch.items() if name not in BOOKKEEPING}
+    return _with_originals(batch, len(batch["completions"]))
+
+
+def _with_originals(batch: Batch, size: int) -> dict[str, list[Any]]:
+    """The columns for a user's function, which also gets the source's that were renamed.
+
+    In a row with `RAW` set, the source's values replace the rewritten ones too.
     """
     columns = {name: list(values) for name, values in batch.items() if name not in BOOKKEEPING}
-    if _is_built_in(function):
-        return columns
-    size = len(batch["completions"])
     raw = batch.get(RAW, [False] * size)
     for i, original in enumerate(batch.get(ORIGINAL, ())):
         for name, value in (original or {}).items():
@@ -198,7 +207,8 @@ def _columns(function: RewardFunction, batch: Batch) -> dict[str, list[Any]]:
 
 def _invoke(function: RewardFunction, batch: Batch, hooks: Mapping[str, Any]) -> Any:
     offered = _columns(function, batch) | {**hooks}
-    return awaited(function(**{name: offered[name] for name in takes(function, offered)}))
+    with waiting.on(f"the reward {_by_name.name_of(function)}"):
+        return awaited(function(**{name: offered[name] for name in takes(function, offered)}))
 
 
 def awaited(result: Any, seconds: float | None = None) -> Any:
@@ -255,6 +265,13 @@ def _hint(error: BaseException, batch: Batch) -> str:
     return ""
 
 
+def _plain(result: Any) -> Any:
+    """`result` with Python's own lists and numbers in place of any library's arrays."""
+    if isinstance(result, list | tuple):
+        return [_plain(x) for x in result] if isinstance(result, list) else (*map(_plain, result),)
+    return result.tolist() if hasattr(result, "tolist") else result
+
+
 def _summed(result: Any, batch: Batch, lists: dict[int, Any]) -> Any:
     """`result` with each completion's list of rewards replaced by its sum."""
     completions = batch["completions"]
@@ -293,7 +310,13 @@ def call(
         raise InputError(f"The reward {name} raised {cause}{rows}.{_hint(error, batch)}") from error
     wanted = f"The reward {name} must return a list of {count} numbers, one for each completion"
     try:
-        values = np.asarray(_summed(result, batch, {} if lists is None else lists), np.float32)
+        with np.errstate(over="ignore"):  # which gives an infinite reward, refused below
+            sums = _summed(_plain(result), batch, {} if lists is None else lists)
+            values = np.asarray(sums, np.float32)
+    except OverflowError:
+        raise InputError(
+            f"{wanted}, but one was too large for a float{_rows(batch)}. Scale or clip it."
+        ) from None
     except InputError as error:
         raise InputError(
             f"{wanted}, but it returned {error}{_rows(batch)}. In place of a number it may give a "

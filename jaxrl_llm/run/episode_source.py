@@ -1,8 +1,9 @@
 """Rollouts that are episodes: the model's turns alternate with a tool's or an environment's."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,18 +12,21 @@ from jax import Array
 
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.player import Player
+from jaxrl_llm.episodes.stage import ON_MAIN_THREAD
 from jaxrl_llm.policies.prompts import bucket
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.run import stopping
 from jaxrl_llm.run.drawing import Drawn
 from jaxrl_llm.run.grading import Grades
-from jaxrl_llm.run.text_source import TextSource
+from jaxrl_llm.run.progress import Stopwatch
+from jaxrl_llm.run.source import Segment
+from jaxrl_llm.run.text_source import Collected, TextSource
 from jaxrl_llm.sampling.generate import Sampler
 from jaxrl_llm.step import learner, order
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
-from jaxrl_llm.tasks.environments import seed_of
+from jaxrl_llm.tasks.environments import CLOSE_SECONDS, seed_of
 
 
 def _sampler(setup: Setup, prompts: Prompts, state: State, attempt: Array) -> Sampler:
@@ -44,10 +48,49 @@ class EpisodeSource(TextSource):
     """An environment writes part of each prompt, so the prompts stay with their rollouts."""
 
     data: EpisodeData
+    _warned_of: set[str] = dataclasses.field(default_factory=set, init=False)
 
     @functools.cached_property
     def _player(self) -> Player:
-        return Player(self.drawing.compiler, stopping.check)
+        return Player(self.drawing.compiler, stopping.check, stopping.at_once)
+
+    def advance(self, state: State, at_most: int) -> Segment:
+        with self._closing(self.data):
+            return super().advance(state, at_most)
+
+    def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
+        if not isinstance(self.held_out_data, EpisodeData):
+            return None
+        with self._closing(self.held_out_data):
+            return super().held_out(state, samples)
+
+    @contextlib.contextmanager
+    def _closing(self, data: EpisodeData) -> Iterator[None]:
+        """Close the environments however the block ends, and say what is wrong with the tools."""
+        try:
+            yield
+        except BaseException:
+            data.stage.close(CLOSE_SECONDS)
+            raise
+        data.stage.close()
+        if data.stage.on_main_thread:
+            self.compiler.progress.once(ON_MAIN_THREAD)
+        for subject, warning in data.stage.warnings.items():
+            if subject not in self._warned_of:
+                self._warned_of.add(subject)
+                self.compiler.progress.warn(warning)
+
+    def collect(
+        self,
+        state: State,
+        watch: Stopwatch,
+        first: Drawn | None = None,
+        while_grading: Callable[[], Any] | None = None,
+    ) -> Collected:
+        collect, firsts = super().collect, iter([first])  # a second attempt draws its own
+        return self.data.stage.attempt(
+            lambda: collect(state, watch, next(firsts, None), while_grading)
+        )
 
     def draw(
         self,

@@ -1,11 +1,15 @@
 """Adapt a user's tools and environment, in TRL's or GEM's form, for use in one episode."""
 
 import contextlib
+import gc
 import inspect
 import numbers
 import random
+import re
+import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,13 +17,19 @@ import numpy as np
 from jaxrl_llm import _by_name
 from jaxrl_llm.data._turns import Message, as_messages
 from jaxrl_llm.errors import InputError, require, summarise
-from jaxrl_llm.rewards import calling
+from jaxrl_llm.rewards import calling, waiting
 from jaxrl_llm.rewards._reading import content_text
 
 Tool: TypeAlias = Callable[..., Any]
 Factory: TypeAlias = Callable[[], Any]
 _NOT_TOOLS = ("reset", "get_reward")
-_generators_in_use = threading.Lock()
+_UNEXPECTED = re.compile(r"got an unexpected keyword argument '(.+?)'")
+CLOSE_SECONDS = 10.0
+"""How long `close` may take after an error or a signal."""
+
+
+class TimedOut(BaseException):
+    """A call took too long. This is no `Exception`, so that the user's code does not catch it."""
 
 
 class Outcome(NamedTuple):
@@ -30,9 +40,27 @@ class Outcome(NamedTuple):
     is_over: bool
 
 
-def _with_suffix(text: Any, info: Any) -> str:
-    suffix = info.get("suffix") if isinstance(info, Mapping) else None
-    return f"{text}\n{suffix}" if suffix else str(text)
+def as_text(value: Any) -> str:
+    """What the model reads for a value from the user's code, such as a list of content parts.
+
+    A lone surrogate, as in a badly decoded file name, becomes the replacement character.
+    """
+    parts = value if isinstance(value, list) else ()
+    is_content = parts and all(isinstance(x, dict) and x.get("type") == "text" for x in parts)
+    text = content_text(parts) if is_content and all("text" in x for x in parts) else str(value)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _with_suffix(observation: Any, info: Any) -> str:
+    text = "" if observation is None else as_text(observation)
+    suffix = as_text(info.get("suffix") or "") if isinstance(info, Mapping) else ""
+    if text.endswith(suffix):  # as after GEM's ObservationWrapper
+        return text
+    return f"{text}\n{suffix}" if text else suffix
+
+
+def _here(function: Callable[[], Any], seconds: float | None = None) -> Any:
+    return function()
 
 
 class Environment:
@@ -42,20 +70,53 @@ class Environment:
     model's replies goes whole to its `step`. Otherwise it is in TRL's form, and its public methods
     are tools.
 
+    `run(function, seconds)` makes each call, on the episode's thread. Environments that are played
+    at the same time share a `lock`. Whoever makes one must `close` it.
+
     Attributes:
         prompt: The row's messages, with the text from `reset` appended to the last one.
     """
 
-    def __init__(self, factory: Factory, row: Mapping[str, Any], seed: int) -> None:
+    def __init__(
+        self,
+        factory: Factory,
+        row: Mapping[str, Any],
+        seed: int,
+        run: Callable[..., Any] = _here,
+        lock: contextlib.AbstractContextManager[Any] | None = None,
+    ) -> None:
         self._name, self._place = _by_name.name_of(factory), f"row {row['_row']} (seed {seed})"
         self._generators = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+        self._run, self._lock, self._is_closed = run, lock or threading.Lock(), False
         self.instance = self._call(factory)
-        self._require(hasattr(self.instance, "reset"), "has no method reset")
-        given = {name: x for name, x in row.items() if name not in calling.BOOKKEEPING}
-        given |= {"prompt": [dict(x) for x in as_messages(row["prompt"])], "seed": seed}
-        taken = calling.takes(self.instance.reset, given)
-        opening = self._call(self.instance.reset, **{name: given[name] for name in taken})
+        try:
+            self._require(hasattr(self.instance, "reset"), "has no method reset")
+            self._begin(row, self._reset(row, seed))
+        except BaseException:
+            self.close()
+            raise
 
+    def _reset(self, row: Mapping[str, Any], seed: int) -> Any:
+        """Call `reset` with the row's columns, which are those that a reward gets, and the seed.
+
+        A wrapper takes `**kwargs` only to pass them on. So if a column that `reset` does not name
+        is refused further in, `reset` is called again without it.
+        """
+        reset, given = self.instance.reset, calling.row_columns(row)
+        given |= {"prompt": [dict(x) for x in as_messages(row["prompt"])], "seed": seed}
+        taken, named = calling.takes(reset, given), _by_name.parameters(reset)
+        if not row["prompt"] and hasattr(self.instance, "step"):
+            taken = [name for name in taken if name != "prompt" or name in named]
+        while True:
+            try:
+                return self._call(reset, **{name: given[name] for name in taken})
+            except InputError as error:
+                refused = _UNEXPECTED.search(str(error))
+                if not refused or refused[1] in named or refused[1] not in taken:
+                    raise
+                taken.remove(refused[1])
+
+    def _begin(self, row: Mapping[str, Any], opening: Any) -> None:
         self.is_game = isinstance(opening, tuple)
         if self.is_game:
             self._require(
@@ -69,7 +130,7 @@ class Environment:
         )
         *earlier, last = as_messages(row["prompt"])
         self.prompt: list[Message] = [*earlier, {**last}]
-        self.prompt[-1]["content"] += content_text(opening)
+        self.prompt[-1]["content"] += as_text(content_text(opening))
 
     @property
     def tools(self) -> list[Tool]:
@@ -77,7 +138,19 @@ class Environment:
             return []
         # The class is asked first, so that no property is run.
         names = [x for x, _ in inspect.getmembers(type(self.instance), inspect.isfunction)]
+        if "close" in names and not self.instance.close.__doc__:  # a tool needs a docstring
+            names.remove("close")
         return [getattr(self.instance, x) for x in names if x[0] != "_" and x not in _NOT_TOOLS]
+
+    @property
+    def holds_sqlite(self) -> bool:
+        """Whether a SQLite connection, which serves only one thread, is among its attributes."""
+        held = [self.instance]
+        for _ in range(4):  # an attribute of an attribute is this many references away
+            held = gc.get_referents(*(x for x in held if not callable(x) or x is self.instance))
+            if any(isinstance(x, sqlite3.Connection | sqlite3.Cursor) for x in held):
+                return True
+        return False
 
     @property
     def gives_rewards(self) -> bool:
@@ -85,13 +158,17 @@ class Environment:
 
     def step(self, reply: str) -> Outcome:
         result = self._call(self.instance.step, reply)
-        self._require(
-            isinstance(result, tuple) and len(result) == 5 and isinstance(result[1], numbers.Real),
-            "must return (text, reward, terminated, truncated, info) from step, and returned "
-            f"{result!r:.60}",
-        )
-        text, reward, terminated, truncated, info = result
-        return Outcome(_with_suffix(text, info), float(reward), bool(terminated or truncated))
+        try:
+            text, reward, terminated, truncated, info = result
+            return Outcome(_with_suffix(text, info), float(reward), bool(terminated or truncated))
+        except OverflowError:
+            problem = "returned a reward from step that is too large for a float"
+        except (TypeError, ValueError):
+            problem = (
+                "must return (text, reward, terminated, truncated, info) from step, and returned "
+                f"{result!r:.60}"
+            )
+        raise self._error(problem)
 
     def reward(self, by_turn: list[float]) -> Any:
         """The episode's reward, given what `step` gave in each turn."""
@@ -99,19 +176,49 @@ class Environment:
             return by_turn if any(by_turn[:-1]) else by_turn[-1]
         return self._call(self.instance.get_reward) if self.gives_rewards else None
 
+    def close(self, seconds: float = CLOSE_SECONDS) -> str | None:
+        """Call the instance's `close()`, once, if it has one. Returns what went wrong, if anything.
+
+        This does not wait for the lock, which a call that hangs may be holding.
+        """
+        close, was_closed = getattr(self.instance, "close", None), self._is_closed
+        self._is_closed = True
+        if was_closed or not callable(close):
+            return None
+        if inspect.ismethod(close) and any(_by_name.parameters(close).values()):
+            return None  # it is only a tool, such as close(door)
+        try:
+            self._run(lambda: calling.awaited(close()), seconds)
+        except TimedOut:
+            return f"The environment {self._name} did not close within {seconds:g} seconds."
+        except (Exception, SystemExit) as error:
+            return f"The environment {self._name} raised {summarise(error)} in close."
+        return None
+
     def _require(self, holds: Any, problem: str) -> None:
-        require(holds, f"The environment {self._name} {problem}. This was on {self._place}.")
+        if not holds:
+            raise self._error(problem)
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"The environment {self._name} {problem}. This was on {self._place}.")
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            with self._own_generators():
-                result = function(*args, **kwargs)
-            return calling.awaited(result)
+            return self._run(partial(self._call_here, partial(function, *args, **kwargs)))
         except (Exception, SystemExit) as error:
             cause = summarise(error, calling.file_of(function))
             raise InputError(
                 f"The environment {self._name} raised {cause} on {self._place}."
             ) from error
+
+    def _call_here(self, function: Callable[[], Any]) -> Any:
+        name = f"{_by_name.name_of(function)} of the environment {self._name} on {self._place}"
+        with self._own_generators(), waiting.on(name):
+            if self._is_closed:  # the run stopped while this call waited for its turn
+                return None
+            result = function()
+        with waiting.on(name):
+            return calling.awaited(result)
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -120,7 +227,7 @@ class Environment:
         Many environments seed these global generators or draw from them. Episodes are played at the
         same time, so they would otherwise disturb each other's draws.
         """
-        with _generators_in_use:
+        with self._lock:
             others = random.getstate(), np.random.get_state()
             random.setstate(self._generators[0])
             np.random.set_state(self._generators[1])

@@ -157,3 +157,17 @@ def test_the_docs_wrapper_unwraps_the_score_of_a_verl_reward(policy, save):
     rows = [{"prompt": [user(x)], "reward_model": {"ground_truth": x}} for x in "12"]
     encoded, rollout = answered(tasks.from_file(save(rows), [names["score"]]), policy, "2")
     assert calling.call(names["score"], encoded.decode(rollout)).tolist() == [0, 1]
+
+
+def test_a_reward_may_be_a_tensor_of_any_kind_but_must_fit_a_float():
+    import torch
+
+    def scores(result):
+        return calling.call(lambda completions: result, {"completions": ["a", "b"]}).tolist()
+
+    learnt = torch.tensor([0.5, 2.0], requires_grad=True)
+    for result in (learnt, list(learnt), learnt.bfloat16(), [learnt[:1], 2]):
+        assert scores(result) == [0.5, 2]
+    for huge in (10**400, -(10**5000), [10**400], [(0, 1, 10**400)], 1e39):
+        with pytest.raises(InputError, match=r"too large for a float|infinite"):
+            scores([1, huge])

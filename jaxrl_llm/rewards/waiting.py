@@ -1,0 +1,52 @@
+"""Say which of the user's functions is holding things up."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from jaxrl_llm.errors import printable
+
+REMIND_SECONDS = 30.0  # until the first line. Later ones come after twice as long each time.
+
+
+@dataclasses.dataclass(eq=False)
+class _Wait:
+    name: str
+    start: float
+    reminders: int = 0
+
+
+_waits: list[_Wait] = []
+
+
+@contextlib.contextmanager
+def on(name: str) -> Iterator[None]:
+    """Print that we are waiting for `name`, if the block takes long."""
+    _start_reminding()
+    wait = _Wait(name, time.monotonic())
+    _waits.append(wait)
+    try:
+        yield
+    finally:
+        _waits.remove(wait)
+
+
+@functools.cache
+def _start_reminding() -> None:
+    threading.Thread(target=_remind, daemon=True).start()
+
+
+def _remind() -> None:
+    while True:
+        time.sleep(1)
+        now = time.monotonic()
+        late = [x for x in _waits.copy() if now - x.start > REMIND_SECONDS * 2**x.reminders]
+        for wait in late:
+            wait.reminders += 1
+        if late:
+            name = printable(late[0].name) + f" and {len(late) - 1} more" * (len(late) > 1)
+            print(f"Waiting for {name}, {now - late[0].start:.0f} s so far ...", file=sys.stderr)
