@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxrl_llm._paths import AnyPath, BucketPath, Place, at
+from jaxrl_llm._urls import hiding_judge_url
 from jaxrl_llm.errors import InputError, require
 
 FORMAT_VERSION = 1
 COMMIT_FILE = "commit_success.txt"
 """orbax writes this last in a checkpoint's folder, which counts only while it is there."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
-CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source")
+CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")
 # These may change when a run resumes. `model` is a path, and `starting_policy` covers the weights.
 FREE_SETTINGS = (
     *("steps", "sweep_steps", "checkpoint_every", "eval_every", "eval_samples"),
@@ -36,7 +37,7 @@ def require_known(version: int, place: AnyPath) -> None:
 def read_settings(folder: AnyPath) -> dict[str, Any]:
     """The settings in a folder's `config.json`, if this release can read the folder."""
     try:
-        saved = json.loads((folder / "config.json").read_bytes())
+        saved = json.loads((folder / "config.json").read_bytes(), object_hook=hiding_judge_url)
         version, settings = int(saved["format_version"]), dict(saved["settings"])
     except InputError:
         raise

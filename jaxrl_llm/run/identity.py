@@ -1,6 +1,5 @@
 """What makes two runs the same run, so that one may go on from the other's folder."""
 
-import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from jax import Array
 from jaxrl_llm._formats import FREE_SETTINGS, differing
 from jaxrl_llm.method import SETTINGS, Method, is_stale
 from jaxrl_llm.policies.base import Policy, digest
-from jaxrl_llm.run import user_code
+from jaxrl_llm.run import earlier_code, user_code
 from jaxrl_llm.run.dry_run import probe, wide_probe
 
 
@@ -49,18 +48,22 @@ def probed(method: Method, objectives: int, num_prompts: int) -> tuple[Array, Ar
 def describe_code(methods: Sequence[Method], task: Any, num_prompts: int) -> dict[str, Any]:
     """The values of `CODE_SETTINGS`: what the methods compute, and the user's source behind it.
 
-    A reward's source may hold a key, so only a hash of it is kept.
+    `earlier_code` is what releases up to 0.2.0 would have recorded, to compare with their folders.
     """
     objectives = len(task.reward_names)
     first, second = zip(*(probed(x, objectives, num_prompts) for x in methods), strict=True)
     unused_in_training = ("diagnostics", "hyperparameters")
     parts = [x for each in methods for k, x in vars(each).items() if k not in unused_in_training]
-    rewards = "\n".join(user_code.sources(task.rewards, _of_episodes(task)))
+    rewards = task.rewards, _of_episodes(task)
     return {
         "method_code": np.concatenate(first),
         "method_probe": np.concatenate(second),
         "method_source": user_code.sources(*parts),
-        "reward_source": hashlib.sha256(rewards.encode(errors="replace")).hexdigest()[:16],
+        "reward_source": user_code.digest(*rewards),
+        "earlier_code": {
+            "method": earlier_code.digest(*parts),
+            "reward": earlier_code.digest(*rewards),
+        },
     }
 
 
@@ -85,12 +88,30 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         same = old.shape == new.shape and np.allclose(old, new, 1e-3, 0, equal_nan=True)
         if old.size and new.size and not same:
             return ["the method's advantage, loss, optimiser or schedule has changed"]
-    edited = set(before.get("method_source", ())) ^ set(now.get("method_source", ()))
-    if edited and "method_source" in before:
+    return _edits_to_the_method(before, now)
+
+
+def _edits_to_the_method(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    if "method_source" not in before:
+        return []
+    if "earlier_code" not in before:
+        stored = earlier_code.digest_of_record(before["method_source"])
+        if stored == now["earlier_code"]["method"]:
+            return []
+        return ["the method's code has changed (config.json has the old code)"]
+    if edited := set(before["method_source"]) ^ set(now["method_source"]):
         lines = [line for text in sorted(edited) for line in text.splitlines()]
         line = next((x for x in lines if lines.count(x) == 1), lines[0]).strip()
         return [f"the method's code has changed at `{line:.100}` (config.json has the old code)"]
     return []
+
+
+def rewards_were_edited(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether the code of a reward, a tool or the environment, or a value it reads, differs."""
+    if "reward_source" not in before:
+        return False
+    today = now["reward_source"] if "earlier_code" in before else now["earlier_code"]["reward"]
+    return bool(before["reward_source"] != today)
 
 
 def _changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -112,7 +133,7 @@ def _changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list
 def cautions(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Changes that are allowed, or cannot be ruled out, and that the user should know of."""
     found = []
-    if before.get("reward_source", now.get("reward_source")) != now.get("reward_source"):
+    if rewards_were_edited(before, now):
         what = "A reward's code"
         if now.get("tools") or now.get("environment"):
             what = "The code of a reward, a tool or the environment"
