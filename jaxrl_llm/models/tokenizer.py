@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from jinja2 import TemplateError
 
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.models import dates, hub, peft, think_tags, tokenizer_files, tool_data
+from jaxrl_llm.models import dates, think_tags, tokenizer_files, tool_data
 from jaxrl_llm.models.endings import Endings
 from jaxrl_llm.models.think_tags import CLOSE as CLOSE
 from jaxrl_llm.models.think_tags import OPEN as OPEN
@@ -29,14 +29,6 @@ def is_prefilled(prompt: Prompt) -> bool:
     if isinstance(prompt, str):
         return False
     return prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
-
-
-def _embedding_rows(folder: Path) -> int | None:
-    """The number of ids that the model has, if its config says."""
-    file = peft.base_folder(folder) / "config.json"
-    config = hub.read_json(file) if file.is_file() else {}
-    rows = (config.get("text_config") or config).get("vocab_size")
-    return rows if isinstance(rows, int) else None
 
 
 def written_tag(prompt: Prompt) -> str | None:
@@ -68,7 +60,7 @@ class Tokenizer:
         self.endings = Endings(self._inner, folder, self._chat, stop)
         self.stop_ids = self.endings.ids
         count: int = max(self._inner.get_vocab().values()) + 1
-        self.size = min(count, _embedding_rows(folder) or count)
+        self.size = min(count, tokenizer_files.embedding_rows(folder) or count)
         if self.size < count:
             self._require_spare(range(self.size, count))
 
@@ -82,6 +74,12 @@ class Tokenizer:
             f"The tokenizer has {ids.stop} ids but the model only {ids.start}. "
             "Use the tokenizer that belongs to this model.",
         )
+
+    @functools.cached_property
+    def own_stop_ids(self) -> tuple[int, ...]:
+        """The ids at which the checkpoint says that it stops, whatever its chat template writes."""
+        listed = tokenizer_files.listed_stop_ids(self.folder)
+        return tuple(sorted(listed or {self._inner.eos_token_id} - {None}))
 
     def relabel(self, copy: Path) -> None:
         """Make transformers encode as this does, in a folder with a `copy` of its files."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models.hub import read_json
+from jaxrl_llm.models.peft import base_folder
 
 _FILE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _AS_IN_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 has the first
@@ -73,6 +74,24 @@ def load(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
+
+
+def embedding_rows(folder: Path) -> int | None:
+    """The number of ids that the model in a tokenizer's folder has, if its config says."""
+    config = _read(base_folder(folder) / "config.json")
+    rows = (config.get("text_config") or config).get("vocab_size")
+    return rows if isinstance(rows, int) else None
+
+
+def listed_stop_ids(folder: Path) -> set[int]:
+    """The `eos_token_id`s in the checkpoint's settings. No other generation setting is used."""
+    ids: set[int] = set()
+    names = ("generation_config.json", "config.json")
+    for settings in (_read(x / name) for x in (folder, base_folder(folder)) for name in names):
+        for part in (settings, settings.get("text_config") or {}):
+            if (listed := part.get("eos_token_id")) is not None:
+                ids.update(listed if isinstance(listed, list) else [listed])
+    return ids
 
 
 def relabel(copy: Path, tokenizer: Any) -> None:
