@@ -1,13 +1,20 @@
-"""The source of the user's own functions inside a method, so that an edit to one is noticed."""
+"""A record of the user's own functions and the values that they read, so that an edit is noticed.
+
+A text may be a key, so only its hash is written. A value that the functions themselves change, such
+as a counter or a cache, is left out.
+"""
 
 import ast
+import copy
+import dis
+import enum
 import functools
-import hashlib
 import inspect
-import sysconfig
-from collections.abc import Iterator
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+import numbers
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -15,140 +22,207 @@ import numpy as np
 
 from jaxrl_llm.critic import Critic
 from jaxrl_llm.losses import Loss
+from jaxrl_llm.run import functions
+from jaxrl_llm.run.user_reads import CHANGING_METHODS, CONTAINERS, Reader
+from jaxrl_llm.run.user_values import MAPPINGS, SEQUENCES, STATE, UNKNOWN, Values, is_users
 
-_INSTALLED = (
-    Path(__file__).parents[1],
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
-)
-
-
-def _is_users_file(file: str | None) -> bool:
-    if file is None or file.startswith("<frozen"):
-        return False
-    parents = Path(file).parents
-    return not any(x in _INSTALLED or x.name in ("site-packages", "dist-packages") for x in parents)
-
-
-def _names(code: CodeType) -> list[str]:
-    """The global names and attributes that `code`, and any function inside it, mentions."""
-    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _names(x)]
-    return [*code.co_names, *inner]
-
-
-def _bytecode(code: CodeType) -> str:
-    constants = [_bytecode(x) if isinstance(x, CodeType) else _constant(x) for x in code.co_consts]
-    return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:16]
-
-
-def _text(function: FunctionType) -> str:
-    """A function's source without comments, docstring or layout. With no file, its bytecode."""
-    code = function.__code__
-    try:
-        nodes = ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
-    except (OSError, SyntaxError):
-        return _bytecode(code)
-    found = []
-    for node in nodes:
-        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            if node.lineno == code.co_firstlineno:
-                found.append(ast.unparse(node))
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(x.lineno for x in (node, *node.decorator_list))
-            if (node.name, first) == (code.co_name, code.co_firstlineno):
-                if ast.get_docstring(node) is not None:
-                    node.body = node.body[1:]
-                found.append(ast.unparse(node))
-    return "\n".join(found) or _bytecode(code)
-
-
-def _constant(value: Any) -> str | None:
-    """A number, a text, an array or a tuple of those, written out. None for anything else."""
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    if isinstance(value, tuple):
-        parts = [_constant(x) for x in value]
-        return None if None in parts else f"({', '.join(map(str, parts))})"
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
-        if isinstance(value, jax.core.Tracer) or jax.dtypes.issubdtype(
-            value.dtype, jax.dtypes.prng_key
-        ):
-            return None
-        return "array " + hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:16]
-    return None
-
-
-def _variables(function: FunctionType) -> dict[str, Any]:
-    """What a function reads from around it: the cells of its closure, and its defaults."""
-    found = dict(function.__kwdefaults__ or {})
-    code, defaults = function.__code__, function.__defaults__ or ()
-    found |= dict(
-        zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
-    )
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # a variable that is not yet assigned
-            continue
-    return found
-
-
-def _read_by(function: FunctionType, owner: Any) -> Iterator[tuple[str, Any]]:
-    """The outside values that a user's function mentions, as in `LIMIT` or `config.limit`."""
-    names = _names(function.__code__)
-    known = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, value in (known | _variables(function) | {"self": owner}).items():
-        if isinstance(value, ModuleType) and not _is_users_file(getattr(value, "__file__", None)):
-            continue
-        if value is not owner:
-            yield name, value
-        if not isinstance(value, FunctionType) and _constant(value) is None:
-            for attribute in names:
-                member = inspect.getattr_static(value, attribute, None)
-                if isinstance(member, FunctionType) and not isinstance(value, ModuleType | type):
-                    member = MethodType(member, value)
-                if member is not None:
-                    yield f"{name}.{attribute}", member
+_DEEPEST = 30  # levels of containers within containers
 
 
 def sources(*roots: Any) -> list[str]:
-    """The user's functions that `roots` hold or call, each with the constants that it reads.
+    """The user's functions that `roots` hold or call, each with the values that it reads.
 
     The search goes through the library's own objects and closures, since those hold the user's.
     """
-    found, seen, waiting = set(), {}, list(roots)
-    while waiting:
-        value: Any = waiting.pop()
-        owner = None
-        if isinstance(value, MethodType):
-            value, owner = value.__func__, value.__self__
-        if (id(value), id(owner)) in seen:
-            continue
-        seen[id(value), id(owner)] = value  # kept alive, so that no other object takes its id
-
-        if isinstance(value, FunctionType) and _is_users_file(value.__code__.co_filename):
-            read = dict(_read_by(value, owner))
-            constants = [f"{k} = {text}" for k, x in read.items() if (text := _constant(x))]
-            found.add("\n".join([*sorted(constants), _text(value)]))
-            waiting += [x for x in read.values() if callable(x)]
-        elif isinstance(value, FunctionType):
-            waiting += _variables(value).values()
-        elif isinstance(value, functools.partial):
-            waiting += [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, tuple | list):
-            waiting += value
-        elif isinstance(value, dict):
-            waiting += value.values()
-        elif isinstance(value, Loss | Critic):
-            waiting += vars(value).values()
-        elif callable(value) and hasattr(value, "__wrapped__"):  # such as a function under jit
-            waiting.append(value.__wrapped__)
-        elif callable(value) and not isinstance(value, type):
-            call = value.__call__
-            if isinstance(call, MethodType):
-                waiting.append(call)
-    return sorted(found)
+    values = Values()
+    _Search(values).run(roots)  # which finds out what the code changes
+    return _Search(values).run(roots)
 
 
 def digest(*roots: Any) -> str:
     """A hash of all those `sources`."""
-    return hashlib.sha256("\n".join(sources(*roots)).encode(errors="replace")).hexdigest()[:16]
+    return functions.digest("\n".join(sources(*roots)))
+
+
+def _hidden(text: Any) -> str:
+    return f"<{functions.digest(repr(text))[:10]}>"
+
+
+def _without_texts(tree: ast.AST) -> str:
+    """Source code with a hash in place of each text."""
+    tree = copy.deepcopy(tree)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
+            node.value = _hidden(node.value)
+    return ast.unparse(tree)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _identity(value: Any) -> Any:
+    """A method is bound anew each time that it is looked up, so its own id would never repeat."""
+    return (id(value.__func__), id(value.__self__)) if isinstance(value, MethodType) else id(value)
+
+
+class _Search:
+    """One pass over all the code that can be reached."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._found: set[str] = set()
+        self._waiting: list[tuple[FunctionType, dict[str, Any]]] = []
+        # These three hold the objects too, so that no others take their ids.
+        self._followed: dict[int, Any] = {}
+        self._entered: dict[Any, Any] = {}
+        self._described: dict[int, tuple[Any, str]] = {}
+
+    def run(self, roots: Sequence[Any]) -> list[str]:
+        self._follow(roots)
+        while self._waiting:
+            self._read(*self._waiting.pop())
+        return sorted(self._found)
+
+    def _follow(self, value: Any) -> None:
+        """Find the user's code in `value`, which may be the library's."""
+        if id(value) in self._followed:
+            return
+        self._followed[id(value)] = value
+        if self._enter(value, (), {}):
+            return
+        inside: Sequence[Any] = [x for _, x in self._values.items(value)]
+        if isinstance(value, functools.partial):
+            inside = [value.func, *value.args, *value.keywords.values()]
+            if is_users(value.func):  # such as an environment's class
+                self._found.add(self._describe(value))
+        elif isinstance(value, MethodType):
+            inside = [value.__func__]
+        elif isinstance(value, FunctionType):
+            inside = [*functions.variables(value).values()]
+        elif isinstance(value, Loss | Critic):
+            inside = [*vars(value).values()]
+        elif callable(value) and is_users(value):
+            self._found.add(self._describe(value))
+        elif callable(value) and hasattr(value, "__wrapped__"):  # such as a function under jit
+            inside = [value.__wrapped__]
+        for each in inside:
+            self._follow(each)
+
+    def _enter(self, callee: Any, args: Sequence[Any], named: Mapping[str, Any]) -> bool:
+        """If this calls a function of the user's, have it read with these arguments."""
+        if isinstance(callee, functools.partial):
+            return self._enter(callee.func, [*callee.args, *args], {**callee.keywords, **named})
+        if isinstance(callee, MethodType):
+            return self._enter(callee.__func__, [callee.__self__, *args], named)
+        if not callable(callee) or isinstance(callee, type):
+            return False
+        if not is_users(callee):
+            wrapped = inspect.getattr_static(callee, "__wrapped__", None)
+            return wrapped is not None and self._enter(wrapped, args, named)
+        if not isinstance(callee, FunctionType):
+            call = self._values.attribute(callee, "__call__")
+            return isinstance(call, MethodType) and self._enter(call, args, named)
+        try:
+            signature = inspect.signature(callee, follow_wrapped=False)
+            given = signature.bind_partial(*args, **named).arguments
+        except TypeError:
+            return False
+        key = (callee, *named, *map(_identity, (*args, *named.values())))
+        if key not in self._entered:
+            self._entered[key] = given
+            for name, parameter in signature.parameters.items():
+                if parameter.kind is parameter.VAR_KEYWORD:  # a new dict in each call, so no state
+                    given[name] = MappingProxyType(given.get(name, {}))
+            self._waiting.append((callee, given))
+        return True
+
+    def _scope(self, function: FunctionType) -> dict[str, Any]:
+        """The variables that a function has from outside. Those that it assigns to are state."""
+        code, scope = function.__code__, functions.variables(function)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for step in _instructions(code):
+            name = step.argval
+            if step.opname == "STORE_GLOBAL":
+                self._values.mark(function.__globals__, name)
+            elif step.opname == "STORE_DEREF" and name in cells:
+                self._values.mark(cells[name])
+            elif step.opname == "LOAD_GLOBAL" and not name.startswith("__"):
+                scope.setdefault(name, self._values.item(function.__globals__, name))
+        return scope | {name: STATE for name, x in cells.items() if self._values.is_state(x)}
+
+    def _read(self, function: FunctionType, arguments: dict[str, Any]) -> None:
+        scope, trees = self._scope(function) | arguments, functions.definitions(function)
+        reader = Reader(function.__name__, scope, self._values, self._enter)
+        for tree in trees:
+            reader.read(tree.body if isinstance(tree.body, list) else [tree.body])
+        reads = [(_without_texts(node), value) for node, value in reader.reads]
+        if not trees:
+            self._guess_changes(function.__code__, scope)
+            reads = [*scope.items()]
+        if "super" in function.__code__.co_names and "__class__" in scope and "self" in scope:
+            for base in scope["__class__"].__mro__[1:]:
+                for name in function.__code__.co_names:
+                    self._enter(vars(base).get(name), [scope["self"]], {})
+        lines = {
+            f"{label} = {text}"
+            for label, value in reads
+            if (text := self._describe(value)) and text != label.rpartition(".")[2]
+        }
+        source = "\n".join(map(_without_texts, trees)) or functions.bytecode(function.__code__)
+        self._found.add("\n".join([*sorted(lines), source]))
+
+    def _guess_changes(self, code: CodeType, scope: Mapping[str, Any]) -> None:
+        """Without source, a function that changes some container may change any that it names."""
+        for step in _instructions(code):
+            is_method = isinstance(step.argval, str) and step.argval in CHANGING_METHODS
+            for value in scope.values():
+                if step.opname == "STORE_ATTR":
+                    self._values.mark(value, step.argval)
+                elif step.opname == "STORE_SUBSCR" or is_method:
+                    for x in (value, *(x for _, x in self._values.attributes(value))):
+                        if isinstance(x, CONTAINERS):
+                            self._values.mark(x)
+
+    def _describe(self, value: Any, depth: int = 0) -> str:
+        """A number or a function's name as it is, and other values as a hash. Empty if unknown."""
+        if value is None or isinstance(value, numbers.Number | np.bool_):
+            return str(value)
+        if isinstance(value, str | bytes | range):
+            return _hidden(value)
+        if value is UNKNOWN or self._values.is_state(value) or depth > _DEEPEST:
+            return ""
+        if id(value) not in self._described:
+            self._described[id(value)] = value, ""  # for a value that holds itself
+            self._described[id(value)] = value, self._describe_object(value, depth)
+        return self._described[id(value)][1]
+
+    def _describe_object(self, value: Any, depth: int) -> str:
+        parts: Sequence[tuple[Any, Any]]
+        is_stored = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        if is_stored and (value.is_deleted() or not value.is_fully_addressable):
+            return ""
+        if isinstance(value, np.ndarray | jax.Array):
+            return functions.constant(value) or ""
+        if isinstance(value, (*MAPPINGS, *SEQUENCES)):
+            parts = self._values.items(value)
+        elif isinstance(value, set | frozenset):
+            parts = [(x, None) for x in value]
+        elif isinstance(value, re.Pattern):
+            parts = [(value.pattern, value.flags)]
+        elif isinstance(value, enum.Enum):
+            parts = [(value.name, value.value)]
+        elif isinstance(value, functools.partial) and not self._enter(value, (), {}):
+            parts = [(value.func, value.args), *value.keywords.items()]
+        elif isinstance(value, SimpleNamespace | Namespace) or self._is_users_object(value):
+            parts = self._values.attributes(value)
+        else:
+            self._follow(value)
+            return str(getattr(value, "__name__", "")) if callable(value) else ""
+        return _hidden(sorted([self._describe(x, depth + 1) for x in pair] for pair in parts))
+
+    def _is_users_object(self, value: Any) -> bool:
+        return is_users(value) and not isinstance(value, FunctionType | ModuleType)

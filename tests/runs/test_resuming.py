@@ -3,15 +3,17 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import optax
 import pytest
+import stored
 import tiny
 from tiny import ONE, FirstToken
 
 from jaxrl_llm import InputError, _user_files, methods, policies, sweep, tasks, train
-from jaxrl_llm.run import user_code
+from jaxrl_llm.run import earlier_code, identity, user_code
 
 MINE = """
 from functools import partial
@@ -101,6 +103,41 @@ def test_a_folder_refuses_an_edited_loss_and_names_the_line(tmp_path, go):
     go(loaded(tmp_path, "# moved down\n" + MINE), tmp_path / "out")
     with pytest.raises(InputError, match=r"code has changed at `FLOOR = -[56]0`"):
         go(loaded(tmp_path, MINE.replace("-50", "-60")), tmp_path / "out")
+
+
+def test_a_folder_with_the_earlier_record_of_code_tells_an_edit_from_none(tmp_path, capsys):
+    """The record is written out here as release 0.2.0 wrote it."""
+    text = """
+from jaxrl_llm import Method, advantages, losses
+KEY = "hush"
+def scaled(rewards):
+    return advantages.grpo(rewards) * len(KEY)
+mine = Method(scaled, losses.clipped())
+"""
+    out = tmp_path / "out"
+    run(loaded(tmp_path, text), out)
+    config = json.loads((out / "config.json").read_text())
+    del config["settings"]["earlier_code"]
+    config["settings"] |= {
+        "method_source": [
+            "KEY = 'hush'\ndef scaled(rewards):\n    return advantages.grpo(rewards) * len(KEY)"
+        ],
+        "reward_source": earlier_code.digest(FirstToken(size=8).rewards),
+    }
+    (out / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="method's code has changed"):
+        run(loaded(tmp_path, text.replace("hush", "mute")), out)
+    run(loaded(tmp_path, text), out, steps=3)
+    assert "has changed" not in capsys.readouterr().err
+    assert "hush" not in (out / "config.json").read_text()
+
+
+def test_the_rewards_of_a_stored_run_are_still_told_from_edited_ones():
+    path = Path(__file__).parents[1] / "format_1_ffd7290/own"
+    before = json.loads((path / "config.json").read_text())["settings"]
+    for reward, is_edited in ((stored.checksum, False), (stored.logits, True)):
+        now = {"earlier_code": {"reward": earlier_code.digest([reward])}}
+        assert identity.rewards_were_edited(before, now) == is_edited
 
 
 def test_a_folder_refuses_another_setting_inside_its_optimiser(tmp_path):
