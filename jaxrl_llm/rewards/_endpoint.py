@@ -1,19 +1,20 @@
 """Put two-way questions to an OpenAI-compatible endpoint."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from jaxrl_llm import _urls
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.rewards import _extras
 from jaxrl_llm.rewards._reading import content_text, marked_content, reply
 
 _HOPELESS = 24  # failures in a row, after which the rest of a batch is not sent
-_FIXES = {
-    **dict.fromkeys((401, 403), "Check the key in the environment variable {}."),
-    404: "Check the model's name, and the URL, which often ends in /v1.",
-}
+_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?", re.IGNORECASE)
+_OPENAI_KEY = "OPENAI_API_KEY"
+_PLAIN_HEADERS = ("accept", "content-type", "user-agent")
 
 
 def _verdict(text: str, options: tuple[str, str]) -> float | None:
@@ -41,7 +42,13 @@ class Endpoint:
     """Answers with 1 for the first option, 0 for the second, and None if the request failed."""
 
     def __init__(
-        self, model: str, url: str, key_env: str, timeout: float, retries: int, concurrency: int
+        self,
+        model: str,
+        url: str,
+        key_env: str | None,
+        timeout: float,
+        retries: int,
+        concurrency: int,
     ) -> None:
         require(
             re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[\w.-]+)(:\d+)?(/[^\s@?#]*)?", url),
@@ -49,12 +56,19 @@ class Endpoint:
             "A key goes in the environment.",
         )
         require(
+            _urls.HIDDEN not in url,
+            f"A part of the judge's URL {_urls.public(url)} was not stored, since it may be a "
+            "secret. Give the whole of it with --judge-url.",
+        )
+        require(
             timeout > 0 and retries >= 0 and concurrency >= 1,
             "The judge needs a timeout above 0, 0 or more retries and a concurrency of 1 or more.",
         )
-        key = os.environ.get(key_env, "").strip()
+        is_openai = bool(_OPENAI.fullmatch(url))
+        key_env = key_env or (_OPENAI_KEY if is_openai else None)
+        key = os.environ.get(key_env, "").strip() if key_env else ""
         require(
-            key or key_env == "OPENAI_API_KEY",
+            key or key_env in (None, _OPENAI_KEY),
             "The environment variable named for the judge's key is not set. Export it, and give "
             "its name, not the key.",
         )
@@ -63,18 +77,35 @@ class Endpoint:
         self._client = self._openai.OpenAI(
             base_url=url, api_key=key or "unset", timeout=timeout, max_retries=retries
         )
-        self._model, self._url, self._key_env, self._threads = model, url, key_env, concurrency
+        # The client also takes an organisation, a project and other headers from the environment.
+        ambient = [x for x in self._client.default_headers if x.lower() not in _PLAIN_HEADERS]
+        self._omitted = {} if is_openai else dict.fromkeys(ambient, self._openai.Omit())
+        self._model, self._url, self._threads = model, _urls.public(url), concurrency
+        about_the_key = (
+            f"Check the key in the environment variable {key_env}."
+            if key_env
+            else "No key was sent. Name the environment variable that holds it with "
+            "--judge-key-env, or key_env in Python."
+        )
+        self._fixes = {
+            **dict.fromkeys((401, 403), about_the_key),
+            404: "Check the model's name, and the URL, which often ends in /v1.",
+        }
         self._sampling = {"temperature": 0}
 
     def _complete(self, question: str) -> str:
         request = {"model": self._model, "messages": [{"role": "user", "content": question}]}
+        headers = self._omitted and self._omitted | {
+            "Authorization": f"Bearer {self._client.api_key}"
+        }
+        create = functools.partial(self._client.chat.completions.create, extra_headers=headers)
         try:
-            reply = self._client.chat.completions.create(**request, **self._sampling)
+            reply = create(**request, **self._sampling)
         except self._openai.BadRequestError as error:
             if error.param != "temperature":
                 raise
             self._sampling = {}  # reasoning models allow only their own
-            reply = self._client.chat.completions.create(**request)
+            reply = create(**request)
         return content_text(reply.choices[0].message.content)
 
     def __call__(self, questions: Sequence[str], options: tuple[str, str]) -> list[float | None]:
@@ -89,11 +120,15 @@ class Endpoint:
                 cause = f"HTTP {status}" if status else str(e) if known else "not a chat completion"
                 failures.append(cause)
                 in_a_row = sum(x != "HTTP 400" for x in failures)  # 400: one question was too long
-                if status in _FIXES or in_a_row >= _HOPELESS or len(failures) == len(questions):
-                    fix = _FIXES.get(status, "Check the server, the URL and the timeout.")
+                if (
+                    status in self._fixes
+                    or in_a_row >= _HOPELESS
+                    or len(failures) == len(questions)
+                ):
+                    fix = self._fixes.get(status, "Check the server, the URL and the timeout.")
                     raise InputError(
                         f"The judge {self._model} at {self._url} failed ({cause.rstrip('.')}). "
-                        + fix.format(self._key_env)
+                        + fix
                     ) from None
                 return None
             failures.clear()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl_llm._urls import hiding_judge_url
 from jaxrl_llm.errors import require
 from jaxrl_llm.rewards._endpoint import Endpoint
 from jaxrl_llm.rewards._reading import reply
@@ -73,8 +74,8 @@ class Judge:
             `url`, the name by which the endpoint knows the model.
         url: The address of an OpenAI-compatible endpoint, which usually ends in `/v1`. With None,
             the judge is local and the remaining arguments are ignored.
-        key_env: The name of the environment variable that holds the API key. The default variable
-            may be unset if the endpoint needs no key.
+        key_env: The name of the environment variable that holds the API key. With None, OpenAI's
+            own API gets `OPENAI_API_KEY`, and any other endpoint gets no key.
         timeout: How long to wait for one attempt at a request, in seconds.
         retries: How many more attempts to make after a timeout, a rate limit or a server error.
         concurrency: The most requests to have under way at once.
@@ -85,7 +86,7 @@ class Judge:
         model: str | Path,
         url: str | None = None,
         *,
-        key_env: str = "OPENAI_API_KEY",
+        key_env: str | None = None,
         timeout: float = 60.0,
         retries: int = 3,
         concurrency: int = 8,
@@ -100,7 +101,7 @@ class Judge:
         else:
             self._choose = Endpoint(str(model), url, key_env, timeout, retries, concurrency)
         self._is_remote = url is not None  # a local judge would wait for the sampler's device
-        self.settings = {"judge": str(model), "judge_url": url}
+        self.settings = hiding_judge_url({"judge": str(model), "judge_url": url})
 
     def _ask(self, questions: Sequence[str], options: tuple[str, str]) -> list[float | None]:
         distinct = list(dict.fromkeys(questions))

@@ -8,10 +8,11 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import openai
 import pytest
 import tiny
 
-from jaxrl_llm import InputError, evaluate_completions, rewards
+from jaxrl_llm import InputError, _urls, evaluate_completions, rewards
 from jaxrl_llm.cli.rewards import Grading
 from jaxrl_llm.rewards import calling, judges
 from jaxrl_llm.rewards.grading import grade
@@ -25,6 +26,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.path, request["model"], self.headers["Authorization"]))
+        self.server.headers = str(self.headers)
         answer = self.server.rule(json.loads(request["messages"][0]["content"].split("\n\n")[1]))
         status = answer if isinstance(answer, int) else 200
         body = {"choices": [{"message": {"content": answer}}]} if status == 200 else {"error": KEY}
@@ -84,7 +86,7 @@ def test_a_rubric_is_points_earned_over_positive_points(server):
     scores = score(reward, texts, log, rubrics=[rubric] * 5 + [rubric[2:], None])
     np.testing.assert_allclose(scores, [1, 0.25, -0.5, 0.25, math.nan, math.nan, math.nan])
     assert log == {"judge_failures": 1}
-    assert set(server.seen) == {("/v1/chat/completions", "referee", f"Bearer {KEY}")}
+    assert set(server.seen) == {("/v1/chat/completions", "referee", "Bearer unset")}
     assert calling.settings_of(reward) == {"judge": "referee", "judge_url": server.url}
     with pytest.raises(InputError, match=r"rubric raised.*criterion, points.*on row 4\."):
         score(reward, ["a", "a"], rubrics=[rubric, ["be kind"]], _row=[3, 4])
@@ -220,11 +222,57 @@ def test_requests_overlap_up_to_the_limit(server):
     ],
 )
 def test_a_broken_endpoint_stops_the_run_early_and_the_key_is_not_shown(server, reply, message):
-    referee = judge(server, lambda _: reply, retries=0, concurrency=2)
+    referee = judge(server, lambda _: reply, key_env="OPENAI_API_KEY", retries=0, concurrency=2)
     with pytest.raises(InputError, match=message) as caught:
         score(rewards.pairwise(referee), list(map(str, range(200))), reference=["y"] * 200)
     assert len(server.seen) < 200
     assert KEY not in "".join(traceback.format_exception(caught.value)) + repr(vars(referee))
+
+
+@pytest.mark.parametrize("named", [None, "OPENAI_API_KEY", "OTHER_KEY"])
+@pytest.mark.parametrize("header", ["Authorization", "authorization"])
+def test_another_endpoint_gets_only_the_key_that_was_named(server, monkeypatch, named, header):
+    for name in ("ORG_ID", "PROJECT_ID", "ADMIN_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", "ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Token: ambient\n{header}: ambient")
+    monkeypatch.setenv("OTHER_KEY", "other")
+    assert judge(server, longer, key_env=named).prefer("?", ["long"], "x") == [1]
+    assert "ambient" not in server.headers
+    assert (KEY in server.headers) == (named == "OPENAI_API_KEY")
+    assert ("Bearer other" in server.headers) == (named == "OTHER_KEY")
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_it"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com/v1/", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://judge.example/api.openai.com", False),
+    ],
+)
+def test_openais_key_is_for_openai_over_https(monkeypatch, on_host, url, gets_it):
+    """The client is a stand-in, so nothing is sent."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    client = on_host(openai, "OpenAI")
+    rewards.Judge("referee", url)
+    assert (client.call_args.kwargs["api_key"] == KEY) == gets_it
+
+
+def test_a_key_in_the_urls_path_is_sent_and_never_shown_or_recorded(server):
+    server.rule = lambda _: 401
+    referee = rewards.Judge("referee", server.url.replace("/v1", f"/{KEY}/openai/v1"))
+    with pytest.raises(InputError, match=r"No key was sent.*--judge-key-env") as caught:
+        referee.prefer("?", "a", "b")
+    assert server.seen[0][0] == f"/{KEY}/openai/v1/chat/completions"
+    assert KEY not in str(caught.value)
+    recorded = calling.settings_of(rewards.pairwise(referee))["judge_url"]
+    assert recorded == server.url.replace("/v1", "/***/openai/v1") == _urls.public(recorded)
+    with pytest.raises(InputError, match="Give the whole of it with --judge-url"):
+        rewards.Judge("referee", recorded)
+    for url in (f"https://me:{KEY}@host/v1", f"host/v1?key={KEY}", f"https://host#{KEY}"):
+        assert KEY not in _urls.public(url)
 
 
 def test_bad_settings_are_refused_without_repeating_a_secret(server):
