@@ -21,8 +21,8 @@ class Grading:
     """The flags of every command that grades text."""
 
     reward: _Names = field(default_factory=list)
-    """FILE.py:NAME for a function in TRL's signature, model:ID for a reward model, or math (the
-    default), finished-math, marked-math, signed-math, answer-format, think-format,
+    """FILE.py:NAME or MODULE:NAME for a function in TRL's signature, model:ID for a reward model,
+    or math (the default), finished-math, marked-math, signed-math, answer-format, think-format,
     think-answer-format, brevity, reference-length, bleu, readability, jreadability, wrong-language,
     rubric or pairwise. Repeat for several."""
     monitor: _Names = field(default_factory=list)
@@ -34,8 +34,9 @@ class Grading:
     """The judging model: a Hub id or a folder, or its name at --judge-url."""
     judge_url: str | None = None
     """An OpenAI-compatible endpoint, such as http://localhost:8000/v1."""
-    judge_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
+    judge_key_env: str | None = None
+    """The environment variable that holds the endpoint's key. Without it, OpenAI's own API gets
+    OPENAI_API_KEY and any other endpoint gets no key."""
     judge_timeout: float = 60.0
     """Seconds to wait for one attempt at a request."""
     judge_retries: int = 3
@@ -71,16 +72,19 @@ class Grading:
 
     def _function(self, text: str) -> "RewardFunction":
         from jaxrl_llm import rewards
-        from jaxrl_llm.cli.values import from_file
+        from jaxrl_llm.cli.values import from_file_or_package, names_code
 
         if text.startswith("model:"):
             require(text != "model:", "Write a reward model as model:ID or model:FOLDER.")
             return rewards.reward_model(text.removeprefix("model:"), device=self.reward_device)
+        if names_code(text):
+            own: RewardFunction = from_file_or_package(text)
+            return own
         name, known = text.replace("-", "_"), sorted({*rewards.__all__} - {"Judge", "reward_model"})
         require(
-            ".py" in text or name in known,
-            f"Unknown reward {text!r}. Use FILE.py:NAME, model:ID, or one of: "
+            name in known,
+            f"Unknown reward {text!r}. Use FILE.py:NAME, MODULE:NAME, model:ID, or one of: "
             f"{', '.join(known).replace('_', '-')}.",
         )
-        found: RewardFunction = from_file(text) if ".py" in text else getattr(rewards, name)
+        found: RewardFunction = getattr(rewards, name)
         return found(self._judge) if text in _JUDGED else found

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -33,7 +34,9 @@ def blaming(texts: Sequence[str]) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        files = [str(_path(text)) for text in texts if ".py" in text]
+        files = [str(_path(text)) for text in texts if ".py:" in text]
+        modules = (sys.modules.get(text.partition(":")[0]) for text in texts if ":" in text)
+        files += [str(x.__file__) for x in modules if x]
         raise InputError(
             f"The method {', '.join(texts)} raised {summarise(error, *files)}. "
             "Check its code and its settings."
@@ -41,13 +44,16 @@ def blaming(texts: Sequence[str]) -> Iterator[None]:
 
 
 def _path(text: str) -> Path:
-    """The local file of FILE.py:NAME. From a bucket, the Python files beside it come too."""
+    """The local file of FILE.py:NAME. From a bucket, its folder or package comes too."""
     file = at(text.rpartition(":")[0])
     if isinstance(file, BucketPath):
         from jaxrl_llm._downloads import local_copy
 
         require(file.is_file(), f"There is no Python file {file}. Check the path.")
-        return local_copy(file.parent, ["*.py"], depth=1) / file.name
+        top = _user_files.top_package(file)
+        if top is None:
+            return local_copy(file.parent, ["*.py"], depth=1) / file.name
+        return local_copy(top, ["*.py"]) / str(file).removeprefix(f"{top}/")
     return file.resolve()
 
 
@@ -64,25 +70,31 @@ def from_file(text: str) -> Any:
     return getattr(module, name)
 
 
+def names_code(text: str) -> bool:
+    """Whether this is meant as FILE.py:NAME or MODULE:NAME, and not as a built-in's name."""
+    return ":" in text or text.endswith(".py")
+
+
 def from_file_or_package(text: str) -> Any:
-    """What FILE.py:NAME names, or MODULE:NAME in an installed package."""
-    if ".py:" in text:
+    """What FILE.py:NAME names, or MODULE:NAME, installed or in the working directory."""
+    if ".py:" in text or text.endswith(".py"):
         return from_file(text)
     require(re.fullmatch(r"[\w.]+:[\w.]+", text), f"Write {text!r} as FILE.py:NAME or MODULE:NAME.")
+    _user_files.make_importable(Path.cwd())
     try:
         return pkgutil.resolve_name(text)
     except (Exception, SystemExit) as error:
         raise InputError(
             f"Importing {text} raised {summarise(error)}. Check the name, and that its package is "
-            "installed."
+            "installed or in the working directory."
         ) from None
 
 
 def method(text: str) -> Recipe:
-    """A built-in method's name, or FILE.py:NAME for a `Method` or a function that returns one."""
-    if ".py" not in text:
+    """A built-in method's name, or the user's `Method` or function that returns one."""
+    if not names_code(text):
         return methods.named(text)
-    found: Recipe = from_file(text)
+    found: Recipe = from_file_or_package(text)
     if isinstance(found, Method):
         return dataclasses.replace(found, name=text.rpartition(":")[2])
     require(callable(found), f"{text} must be a Method, or a function that returns one.")
