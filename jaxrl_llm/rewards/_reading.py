@@ -41,8 +41,15 @@ def _part_text(part: dict[str, Any]) -> str:
 
 
 def reply(completion: Any) -> str:
-    """What a completion says once it has stopped thinking."""
-    return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
+    """What a completion says once it has stopped thinking.
+
+    A last tag that closes what the prompt opened, as in `4</answer>`, is left out.
+    """
+    text = text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
+    closing = re.search(r"([<[])/([^][<>\s]+)[]>]\Z", text)
+    if closing and closing[1] + closing[2] not in text:
+        return text[: closing.start()].rstrip()
+    return text
 
 
 def _closing(text: str, start: int) -> int | None:
@@ -154,6 +161,20 @@ def final_answer(completion: Any, verbal: bool = False) -> str:
             return boxed
     announced = bool(before) or tagged is not None
     return _phrase(last, announced) if verbal else _formula(last, announced)
+
+
+def with_unit(completion: Any, answer: str) -> str:
+    r"""A final `answer` with the words that follow it in the reply, as in `\boxed{5} km`."""
+    text = reply(completion)
+    boxes = [found.start() for found in _BOX.finditer(text)]
+    labels = [found.end() for found in _LABEL_OR_PHRASE.finditer(text)]
+    marks = boxes or labels or [x.end() for x in re.finditer("<answer>", text)]
+    words = r"(?:[a-zA-Z /{}$\\°²³¢*]|\^\{?-?\d){0,60}"
+    pattern = re.compile(rf"(?<![\d.]){re.escape(answer)}(?![.,]?\d)(?:[}}$*]|\\[])])*({words})")
+    found = pattern.findall(text, marks[-1] if marks else 0)
+    if not found:
+        return answer
+    return f"{answer} {re.sub('[$*]', '', found[0 if marks else -1])}"
 
 
 def any_answer(completion: Any) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxrl_llm.rewards import _prose, _reading, _workers
+from jaxrl_llm.rewards import _prose, _reading, _units, _workers
 from jaxrl_llm.rewards._reading import marked_answer
 from jaxrl_llm.rewards.calling import ignore
 
@@ -47,6 +47,13 @@ def extract(completions: Sequence[Any]) -> list[str | None]:
     return [forms.get(("canonical", x)) or x or None for x in answers]
 
 
+def _has_variable_of(gold: str, question: str) -> bool:
+    """Whether a gold such as `2 m` ends in a letter that the question uses as a variable."""
+    letter = re.fullmatch(r"[^a-zA-Z]+([a-zA-Z])(?:\^\S+)?", gold)
+    alone = letter and rf"(?<![\w\\/'{{])(?<!\d ){letter[1]}\b"
+    return bool(alone and re.search(alone, question))
+
+
 def _verdict(prompt: Any, completion: Any, gold: str, tolerance: float) -> Any:
     """Return the score if no algebra is needed, or else a request for a worker to compute it."""
     if not gold:
@@ -54,11 +61,21 @@ def _verdict(prompt: Any, completion: Any, gold: str, tolerance: float) -> Any:
     if _reading.reply(completion) == gold:
         return 1.0
     got = _reading.final_answer(completion, verbal=_reading.is_verbal(gold))
-    if not got or got == gold:
-        return float(got == gold)
-    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(got) and not tolerance:
+    if not got:
         return 0.0
     question = _question(prompt)
+    if (
+        not _INTEGER.fullmatch(gold)
+        and _units.has_unit(gold)
+        and not _has_variable_of(gold, question)
+    ):
+        if _units.contradict(gold, _reading.with_unit(completion, got)):
+            return 0.0
+        gold, got = _units.set_upright(gold), _units.set_upright(got)
+    if got == gold:
+        return 1.0
+    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(got) and not tolerance:
+        return 0.0
     return ("equal", gold, got, question, _formulas(question), tolerance)
 
 
@@ -82,7 +99,7 @@ def math(
     The final answer is what the reply puts in a LaTeX box or in `<answer>` tags, or announces with
     words such as "Answer:". If there is none of those, it is the answer that the reply ends with.
     Answers are compared by their mathematical value. A gold answer that is not maths, such as the
-    letter of an option, is compared as text.
+    letter of an option, is compared as text. An answer in another unit than the gold's is wrong.
 
     Args:
         prompts: Each completion's prompt, as text or a list of messages.

@@ -269,6 +269,69 @@ def test_each_kind_of_gold_accepts_its_forms_and_no_others(gold, wanted):
     assert scores(gold, wanted, form=BOX) == wanted
 
 
+UNITS = r"""
+5\text{ m}
+    1: 5 ; 5 m ; 5m ; 5 meters ; 5\text{ Metres} ; 5\,\mathrm{m} ; 5.0 metres long ; x = 5 m
+    0: 5 km ; 5\text{ km} ; 5cm ; 5 feet ; 5 kilometers ; 5 m^2 ; 5 square meters ; 5 m/s ; 5 s
+    0: \$5 ; 5\% ; 5^\circ ; (C) 5 km ; 2 + 3 = 5 km ; \frac{10}{2}\text{ km} ; 5 in ; 5 mph
+5 m
+    1: 5 ; 5 m ; 5 meters ; 5\text{ m}
+    0: 5 km ; 5 g ; 6 m
+\$5
+    1: 5 ; \$5.00 ; 5 dollars ; 5\text{ USD} ; \$5 per day ; 5 per day ; 5 dollars each
+    0: 5 cents ; 5¢ ; €5 ; £5 ; 5 euros ; 5 hours ; \$5 cents
+$5
+    1: 5 ; \$5 ; 5 dollars
+    0: 5 cents ; 5\text{ cents}
+$5$
+    1: 5 ; 5 cents
+\$2 million
+    1: 2000000 dollars ; 2 million
+    0: 2 million euros
+3 minutes
+    1: 3 ; 3 min ; 3 mins ; 3\text{ minute} ; 3 whole minutes ; 3 minutes in all
+    0: 3 hours ; 3 h ; 3 sec ; 3\text{ seconds} ; 3 days
+12 \mbox{ inches}^2
+    1: 12 ; 12 square inches ; 12\text{ sq. in.} ; 12 in^2 ; 12 inches squared ; 12 square units
+    0: 12 inches ; 12 cubic inches ; 12\text{ ft}^2
+60\text{ km/h}
+    1: 60 kilometres per hour ; 60 km an hour ; 60\,\mathrm{km}\,\mathrm{h}^{-1} ; 60 kph
+    1: 60\frac{\text{km}}{\text{hr}}
+    0: 60 mph ; 60 m/s ; 60 km ; 60\text{ km/min}
+8\text{ mL}
+    1: 8 ml ; 8 cm^3 ; 8 milliliters
+    0: 8 L ; 8 mg
+4 kW
+    1: 4 ; 4 kilowatts ; 4\text{ kJ/s}
+    0: 4 W ; 4 MW ; 4 kWh
+30^\circ
+    1: 30 ; 30 degrees ; 30°C
+    0: 30 radians ; 30\%
+30^\circ C
+    1: 30° ; 30 degrees Celsius
+    0: 30°F ; 30\text{ K}
+3\text{ cm}, 8\text{ kg}
+    1: 8 kg, 3 cm ; 3, 8
+    0: 3 kg, 8 cm ; 3 m, 8 kg
+7 apples
+    1: 7 ; 7 fruits
+2m+3h
+    1: 3h+2m
+\frac{3m}{s}
+    1: 3m/s
+"""
+
+
+@pytest.mark.parametrize(("gold", "wanted"), table(UNITS))
+def test_a_unit_may_be_left_out_or_respelled_but_not_changed(gold, wanted):
+    assert scores(gold, wanted, form=BOX) == wanted
+
+
+def test_a_letter_that_the_question_uses_is_no_unit():
+    assert scores("2 m", ["2", "2m"], "Double $m$.", BOX) == {"2": 0, "2m": 1}
+    assert scores("2 m", ["2", "2 km"], "Halve a 4 m rod.", BOX) == {"2": 1, "2 km": 0}
+
+
 QUESTIONS = r"""
 Expand $(y+3)(y+4)$. | y^2+7y+12
     1: 12+7y+y^2
@@ -381,6 +444,20 @@ A
 Lima
     1: Lima ; lima. ; Answer: **Lima** ; The answer is Lima, because it is the capital.
     0: Lima or Quito ; The answer is not Lima. ; Quito
+3 minutes
+    1: It takes 3 minutes. ; Answer: 3 ; It is 3 in all. ; After 3 hours of rest it takes 3 min.
+    1: Answer: 3 minutes. He waited 3 hours. ; So \boxed{3}.⏎Hours later he left. ; 3</answer>
+    1: It is 3 a day
+    0: 3 hours ; It takes 3 hours. ; Answer: 3 hours ; It is $3$ hours. ; <answer>3 hours</answer>
+    0: So $\boxed{3}$ hours. ; It is **3** hours. ; It costs $3. ; So 1 + 2 = 3 hours in all.
+    0: It is \(3 \text{ hours}\). ; \boxed{3} \text{ hours}
+$5
+    1: It costs $5. ; It is $5$. ; It is 5 dollars. ; It is $\$5$.
+    0: It costs 5 cents. ; It is $5$ cents. ; It costs €5.
+4
+    1: 4</answer> ;  4 [/ANSWER]
+B
+    1: B</answer>
 y+2
     1: y+2 ; 2 + y ; It is y + 2. ; Answer: $2+y$
     0: 2 ; It is 3y + 2.
