@@ -22,7 +22,8 @@ class Report:
     ]
     """Folders that train wrote, or is still writing."""
     out: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """The page: by default report.html in the run's folder, or ./runs.html for several runs."""
+    """The page: by default report.html in the run's folder, or ./runs.html for several runs. It
+    replaces an earlier report, and no other file."""
 
     def run(self) -> None:
         from jaxrl_llm import report

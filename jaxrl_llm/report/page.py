@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,7 +12,7 @@ import jinja2
 import numpy as np
 
 from jaxrl_llm._formats import CODE_SETTINGS, replace_file, writing
-from jaxrl_llm._paths import Place, at
+from jaxrl_llm._paths import AnyPath, Place, at
 from jaxrl_llm.errors import require
 from jaxrl_llm.report import charts, logs, run_warnings
 from jaxrl_llm.report.logs import Line, Logs
@@ -19,6 +20,12 @@ from jaxrl_llm.report.logs import Line, Logs
 _MOST_RUNS = 10  # the template has a colour for each
 _COMPLETIONS, _CHARACTERS = 8, 3000
 _FIRST = ("reward", "margin", "preferred", "length", "truncated", "tied_groups", "entropy", "loss")
+_OPENING = b"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+"""
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
 _CONTROLS |= {0x202D: 0xFFFD, 0x202E: 0xFFFD}  # these would reorder the text that follows
 
@@ -56,7 +63,7 @@ def _turns(completion: Any) -> list[tuple[str, str]]:
 
 
 def _sections(runs: Sequence[Logs], last_step: float) -> dict[str, dict[str, Any]]:
-    """A chart or a constant for each metric that is not always 0, grouped by prefix."""
+    """A chart or a constant for each metric, by prefix. Only a score is shown if always 0."""
     names = {name for run in runs for name in run.metrics} - {"step"}
     prefixes = {name.partition("/")[0] for name in names if "/" in name}
     sections: dict[str, dict[str, Any]] = {
@@ -65,7 +72,8 @@ def _sections(runs: Sequence[Logs], last_step: float) -> dict[str, dict[str, Any
     rest = sorted(names - set(_FIRST), key=lambda x: (not x.endswith("/mean"), x.count("/"), x))
     for name in [x for x in _FIRST if x in names] + rest:
         values = np.concatenate([run.known(name) for run in runs])
-        if not values.any() and (name != "reward" or not values.size):
+        is_a_score = re.fullmatch(r"reward|monitor/.*|objective/.*/mean", name)
+        if not (values.any() or (is_a_score and values.size)):
             continue
         prefix = name.partition("/")[0]
         section = sections[prefix if prefix in prefixes else "/speed" if "second" in name else ""]
@@ -167,6 +175,16 @@ def _page(named: Mapping[str, Logs], live: bool) -> str:
     )
 
 
+def _is_replaceable(path: AnyPath) -> bool:
+    """Whether there is nothing at `path`, an empty file, or a report of any release."""
+    with writing(path):
+        if not path.is_file():
+            return not path.exists()
+        with path.open("rb") as file:
+            start = file.read(2 * len(_OPENING))
+    return not start or start.lstrip().startswith(_OPENING)
+
+
 def warnings(run_folder: Place) -> list[str]:
     """Check a run's logs for common problems, such as tied groups or collapsed entropy.
 
@@ -194,10 +212,11 @@ def write(run_folders: Sequence[Place], out: Place) -> None:
 
     Args:
         run_folders: A list of 1 to 10 run folders, which may be in a bucket.
-        out: The file to write, whose name must end in `.html`. An existing file is replaced.
+        out: The file to write, whose name must end in `.html`. An earlier report is replaced.
 
     Raises:
-        InputError: If a folder holds no run, there are too many, or `out` has another ending.
+        InputError: If a folder holds no run, there are too many, or `out` has another ending or is
+            a file that is no report.
     """
     write_file(run_folders, out, live=False)
 
@@ -212,6 +231,10 @@ def write_file(run_folders: Sequence[Place], out: Place, live: bool) -> None:
     )
     path = at(out)
     require(path.suffix.lower() == ".html", f"out must be a file that ends in .html, not {out}.")
+    require(
+        path.resolve() in [folder / "report.html" for folder in given] or _is_replaceable(path),
+        f"{out} exists and is not a report. Choose another out, or remove that file.",
+    )
     # A run is named by as much of its path as tells it from the others.
     places = [PurePosixPath("/", str(folder)) for folder in given]
     root = os.path.commonpath([place.parent for place in places])
