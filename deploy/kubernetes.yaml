@@ -31,7 +31,9 @@ spec:
                 onExitCodes:
                   containerName: train
                   operator: NotIn
-                  values: [42, 134, 137, 143]
+                  # containerd gives 128 if it cannot start a container, and 255 if it has lost one,
+                  # as when the node has restarted.
+                  values: [42, 128, 134, 137, 143, 255]
           template:
             spec:
               restartPolicy: Never

@@ -27,7 +27,7 @@ task='
 trap : TERM  # Slurm signals every process of a task, so this shell need only outlast the run
 "$@"
 status=$?
-case $status in 0 | 42 | 134 | 143) ;; *) echo $status >"$FAILED" ;; esac
+case $status in 0 | 42 | 134 | 143 | 255) ;; *) echo $status >"$FAILED" ;; esac
 exit $status'
 
 # Whatever the site's defaults, the first task to exit must not end one that is still saving.
@@ -38,7 +38,7 @@ status=$?
 if [[ -s $FAILED ]]; then
     status=$(<"$FAILED")
     rm -f "$FAILED"
-elif ((status == 42 || status == 134 || status == 143)); then
+elif ((status == 42 || status == 134 || status == 143 || status == 255)); then
     if ((${SLURM_RESTART_COUNT:-0} < ${MAX_RESTARTS:-20})); then
         scontrol requeue "$SLURM_JOB_ID"
     else

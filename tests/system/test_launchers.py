@@ -253,6 +253,7 @@ def test_xpk_is_given_a_command_that_parses(tmp_path):
         ("42 134", 19, 134, True),
         ("42 42", 20, 42, False),
         ("2 42", 0, 2, False),
+        ("42 255", 0, 255, True),
     ],
 )
 def test_slurm_requeues_what_a_restart_can_cure(statuses, restarts, expected, requeued, tmp_path):
@@ -263,6 +264,16 @@ def test_slurm_requeues_what_a_restart_can_cure(statuses, restarts, expected, re
     status, flags = run_script("slurm.sbatch", tmp_path, env, srun=srun, scontrol='touch "$1-$2"')
     assert (status, str(flags.out)) == (expected, "runs/7")
     assert (tmp_path / "requeue-7").exists() == requeued
+
+
+def test_the_manifest_restarts_after_a_lost_node_and_not_after_a_fault_of_the_run():
+    (jobs,) = yaml.safe_load((DEPLOY / "kubernetes.yaml").read_text())["spec"]["replicatedJobs"]
+    *_, rule = jobs["template"]["spec"]["podFailurePolicy"]["rules"]
+    restarted = rule["onExitCodes"]["values"]
+    assert (rule["action"], rule["onExitCodes"]["operator"]) == ("FailJob", "NotIn")
+    assert restarted == sorted(restarted)  # as Kubernetes demands
+    assert {42, 128, 134, 137, 143, 255} <= {*restarted}
+    assert not {1, 2} & {*restarted}
 
 
 def test_the_manifest_parses_and_its_pods_find_each_other():
