@@ -49,10 +49,14 @@ def isolate() -> None:
 
 
 class Faults:
-    """Fails a `share` of the requests: half before they take effect, and half after."""
+    """Fails a `share` of the requests: half before they take effect, and half after.
+
+    The S3 server first shows each request to `rule`, which may answer with a status and a body.
+    """
 
     def __init__(self, share: float = 0.0) -> None:
         self.share, self.requests, self.failed = share, 0, 0
+        self.rule: Callable[[Any], tuple[int, str] | None] = lambda request: None
         self._random = random.Random(0)
 
     def draw(self) -> str:
@@ -64,7 +68,8 @@ class Faults:
         return self._random.choice(["refused", "unanswered"])
 
 
-def _s3_server(faults: Faults) -> Any:
+def s3_server(faults: Faults, certificate: tuple[str, str] | None = None) -> Any:
+    """With the files of a `certificate` and its key, it speaks HTTPS."""
     from moto.s3.models import s3_backends
     from moto.server import create_backend_app
     from werkzeug.exceptions import ClientDisconnected
@@ -72,7 +77,8 @@ def _s3_server(faults: Faults) -> Any:
     from werkzeug.wrappers import Request, Response
 
     moto, one_at_a_time = create_backend_app("s3"), threading.Lock()
-    s3_backends["123456789012"]["aws"].create_bucket(BUCKET, "us-east-1")
+    if BUCKET not in (backend := s3_backends["123456789012"]["aws"]).buckets:
+        backend.create_bucket(BUCKET, "us-east-1")
     failure = "<Error><Code>InternalError</Code><Message>Please try again.</Message></Error>"
 
     @Request.application
@@ -81,6 +87,8 @@ def _s3_server(faults: Faults) -> Any:
             body = request.get_data()
         except ClientDisconnected:  # S3 keeps nothing of an upload that was cut off
             return Response(status=400)
+        if ruled := faults.rule(request):
+            return Response(ruled[1], ruled[0])
         with one_at_a_time:
             fate = faults.draw()
             if fate != "refused":
@@ -88,7 +96,7 @@ def _s3_server(faults: Faults) -> Any:
                 answer = Response.from_app(moto, whole, buffered=True)
         return answer if fate == "served" else Response(failure, 500)
 
-    return make_server("127.0.0.1", 0, app, threaded=True)
+    return make_server("127.0.0.1", 0, app, threaded=True, ssl_context=certificate)
 
 
 def _gcs_server(faults: Faults) -> Any:
@@ -169,7 +177,7 @@ def serving(faults: Faults) -> Iterator[None]:
         raise RuntimeError("The stores run only in a network namespace. Call isolate() first.")
     for name in ("werkzeug", "gcp_storage_emulator"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    servers = _s3_server(faults), _gcs_server(faults)
+    servers = s3_server(faults), _gcs_server(faults)
     for server in servers:
         threading.Thread(target=server.serve_forever, daemon=True).start()
     s3, gcs = (f"http://127.0.0.1:{server.server_address[1]}" for server in servers)

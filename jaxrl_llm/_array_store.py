@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-import os
-import urllib.parse
 from typing import Any
 
 import numpy as np
 import tensorstore
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from jaxrl_llm import _paths
-from jaxrl_llm._paths import AnyPath
+from jaxrl_llm import _s3_access
+from jaxrl_llm._paths import AnyPath, BucketPath
+from jaxrl_llm.errors import InputError
 
 _READS_AT_ONCE = 4
+_TRIAL_RETRIES = {"max_retries": 8, "initial_delay": "0.25s", "max_delay": "8s"}
 
 
 def _on_s3(spec: Any) -> Any:
@@ -23,13 +23,7 @@ def _on_s3(spec: Any) -> Any:
     if spec.get("driver") != "file":
         return {name: _on_s3(value) for name, value in spec.items()}
     bucket, _, path = spec["path"].removeprefix("/").partition("/")
-    found: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path}
-    client = _paths.filesystem("s3").s3.meta
-    if not str(urllib.parse.urlsplit(client.endpoint_url).hostname).endswith(".amazonaws.com"):
-        found |= {"endpoint": client.endpoint_url, "aws_region": client.region_name or "us-east-1"}
-    if "AWS_ACCESS_KEY_ID" in os.environ:  # or it logs each other place that has no credentials
-        found["aws_credentials"] = {"type": "environment"}
-    return found
+    return {"driver": "s3", "bucket": bucket, "path": path, **_s3_access.settings(bucket)}
 
 
 @functools.cache
@@ -43,6 +37,26 @@ def teach_orbax_s3() -> None:
         return _on_s3(build(str(directory).removeprefix("s3:/"), *args, **options))
 
     tensorstore_utils.build_kvstore_tspec = build_with_s3
+
+
+def require_usable(trial: BucketPath) -> None:
+    """Read and write the object `trial`. TensorStore may fail where fsspec does not."""
+    teach_orbax_s3()
+    driver = "s3" if trial.scheme == "s3" else "gcs"
+    context = tensorstore.Context({f"{driver}_request_retries": _TRIAL_RETRIES})
+    spec = tensorstore_utils.build_kvstore_tspec(str(trial.parent), trial.name, use_ocdbt=False)
+    try:
+        store = tensorstore.KvStore.open(spec, context=context).result()
+        store.read("").result()  # a save also asks for objects that are not there yet
+        store.write("", b"trial").result()
+    except (ValueError, OSError) as error:
+        cause = str(error).partition(" [source locations")[0]
+        raise InputError(
+            f"TensorStore, which writes a checkpoint's arrays, cannot use {trial.parent} "
+            f"({cause:.300}). Check your credentials, their rights there and the server's "
+            "certificate, or choose a local folder for out."
+        ) from None
+    trial.unlink()
 
 
 def opened(item: AnyPath, name: str) -> Any:

@@ -1,16 +1,19 @@
 """Save and restore trees of arrays with orbax.
 
 A checkpoint is written in its final place and ends with a commit file, so no folder is renamed.
+While one is being written or removed, a mark `.unfinished-STEP` lies beside it. So a folder with no
+commit file is our own litter if it has a mark, and may be somebody's work if it has none.
 """
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,11 +24,12 @@ import orbax.checkpoint as ocp
 from jaxrl_llm import _array_store
 from jaxrl_llm import _hosts as hosts
 from jaxrl_llm._formats import COMMIT_FILE, FORMAT_VERSION, require_known, saved_steps
-from jaxrl_llm._paths import AnyPath, remove_tree
+from jaxrl_llm._paths import AnyPath, BucketPath, move_tree, remove_tree
 from jaxrl_llm.errors import InputError, require
 
 _WRITE_SECONDS = 6 * 3600  # a terabyte may take hours
 _CHUNK_BYTES = 2**26  # an export reads a few of these at a time
+_UNFINISHED = ".unfinished-"
 _COMMITTED = ocp.path.atomicity.CommitFileTemporaryPath
 
 
@@ -88,13 +92,15 @@ def _checkpointer() -> Any:
 
 @dataclasses.dataclass
 class Kept:
-    """Which checkpoints stay: so many of the `newest`, and that of the step `best`."""
+    """Which checkpoints stay: the `best`, the `protected`, and so many of the `newest` others."""
 
     newest: int = 2
     best: int | None = None
+    protected: Sequence[int] = ()
 
     def of(self, steps: list[int]) -> list[int]:
-        return [step for step in steps if step == self.best or step in steps[-self.newest :]]
+        newest = [step for step in steps if step not in self.protected][-self.newest :]
+        return [step for step in steps if step in (self.best, *self.protected, *newest)]
 
 
 class Checkpoints:
@@ -113,8 +119,40 @@ class Checkpoints:
         self._write: concurrent.futures.Future[None] | None = None
         self._has_failed = False
         with hosts.together():
+            if isinstance(self._folder, BucketPath):
+                _array_store.require_usable(self._folder / f".trial-{jax.process_index()}")
             found = saved_steps(self._folder)
+            if hosts.is_first():
+                with self._writing():
+                    self._clear_incomplete(found)
         self.steps = hosts.first(found)
+
+    def _mark(self, step: int | str) -> AnyPath:
+        return self._folder / f"{_UNFINISHED}{step}"
+
+    def _clear_incomplete(self, complete: list[int]) -> None:
+        for place in [*self._folder.glob("[0-9]*")]:
+            if place.name.isdecimal() and int(place.name) not in complete:
+                self._make_room(place)
+        for mark in [*self._folder.glob(f"{_UNFINISHED}*")]:
+            mark.unlink(missing_ok=True)
+
+    def _make_room(self, place: AnyPath) -> None:
+        """Remove what a killed run has left at `place`, and set anything else there aside."""
+        if not place.is_dir():
+            return
+        self._require_held()
+        if self._mark(place.name).exists() or not any(place.iterdir()):
+            remove_tree(place)
+            return
+        shelves = (self._folder.parent / f"earlier-checkpoints-{i}" for i in itertools.count(1))
+        target = next(x / place.name for x in shelves if not (x / place.name).exists())
+        move_tree(place, target)
+        print(
+            f"Warning: {place} has no {COMMIT_FILE}, so it may be incomplete. It is now {target}. "
+            "If only that file was lost, stop the run, move the folder back and add an empty one.",
+            file=sys.stderr,
+        )
 
     @property
     def latest(self) -> int:
@@ -140,7 +178,9 @@ class Checkpoints:
         place = self._folder / str(step)
         with hosts.together(), self._writing():
             if hosts.is_first():
-                remove_tree(place)  # what a write that was killed has left
+                self._make_room(place)
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._mark(step).write_bytes(b"")
         about = {"format_version": FORMAT_VERSION, "checksums": _checksums(tree)}
         chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
         args = ocp.args.Composite(default=ocp.args.PyTreeSave(tree, chunked))
@@ -152,12 +192,17 @@ class Checkpoints:
     def _finish(self, step: int, kept: list[int], tidy: bool) -> None:
         """Once the write is complete, remove the earlier checkpoints that are not `kept`."""
         self._checkpointer.wait_until_finished()
-        for place in self._folder.glob("[0-9]*") if tidy else ():
-            number = place.name.removesuffix(".orbax-checkpoint-tmp")  # as earlier releases left
-            if number.isdecimal() and int(number) <= step and place.name not in map(str, kept):
+        if not tidy:
+            return
+        self._mark(step).unlink(missing_ok=True)
+        for earlier in saved_steps(self._folder):
+            if earlier < step and earlier not in kept:
                 self._require_held()
+                place = self._folder / str(earlier)
+                self._mark(earlier).write_bytes(b"")
                 (place / COMMIT_FILE).unlink(missing_ok=True)  # first, so that half is never read
                 remove_tree(place)
+                self._mark(earlier).unlink(missing_ok=True)
 
     def check(self) -> bool:
         """Whether no write is under way. If one has failed on any host, this raises, once."""

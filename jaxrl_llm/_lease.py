@@ -52,9 +52,6 @@ class Lease:
     def acquire(self) -> None:
         """Raise `InputError` if another writer is alive. Finding that out may take a while."""
         refusal = f"Another {self._writer} is writing {self._folder}. Stop it, or change out."
-        old_lock = self._folder / ".lock"  # which earlier releases hold
-        if isinstance(old_lock, Path) and old_lock.exists():
-            require(not _is_locked(old_lock), refusal)
         self._sign.acquire()
         while True:
             number, content = self._newest()

@@ -8,8 +8,10 @@ import importlib.util
 import io
 import logging
 import os
+import random
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
@@ -17,6 +19,7 @@ from typing import IO, Any, TypeAlias
 from jaxrl_llm.errors import InputError, require
 
 _PACKAGES = {"gs": "gcsfs", "s3": "s3fs"}
+_CONFLICTS = 5  # attempts at making an object that another is making too
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/+(.*)", re.DOTALL)  # pathlib leaves one slash of the two
 
 
@@ -34,7 +37,38 @@ def filesystem(scheme: str) -> Any:
     os.environ.setdefault("AWS_MAX_ATTEMPTS", "8")
     # gcsfs logs a traceback for each failure that it also raises.
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+    if scheme == "s3":
+        fsspec.register_implementation("s3", _s3_without_folders(), clobber=True)
     return fsspec.filesystem(scheme)
+
+
+def _s3_without_folders() -> type:
+    import s3fs
+
+    class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+        """orbax makes folders, for which s3fs tries to make any bucket that it may not look at."""
+
+        async def _mkdir(self, path: str, *args: Any, **options: Any) -> None:
+            if not self.split_path(path)[1]:
+                await super()._mkdir(path, *args, **options)
+
+        mkdir = s3fs.core.sync_wrapper(_mkdir)
+
+    return S3FileSystem
+
+
+class _Refused(InputError):
+    """A request failed, with this HTTP `status` if that is known."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def s3_answer(error: BaseException) -> dict[str, Any]:
+    """The status and headers behind an error of s3fs. Empty for any other error."""
+    response = getattr(error.__cause__, "response", None)
+    return dict(response.get("ResponseMetadata", {})) if isinstance(response, dict) else {}
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -80,9 +114,12 @@ class BucketPath:
             raise
         except Exception as error:  # each cloud's client has types of its own
             cause = f"{(str(error).strip() or type(error).__name__).splitlines()[0]:.200}"
-            raise InputError(
+            raise _Refused(
                 f"Cannot reach {self} ({cause}). Check the bucket's name, your credentials and "
-                "your connection. What was saved before is intact."
+                "your connection. What was saved before is intact.",
+                403
+                if isinstance(error, PermissionError)
+                else s3_answer(error).get("HTTPStatusCode"),
             ) from None
 
     def _kind(self) -> str | None:
@@ -90,6 +127,16 @@ class BucketPath:
             return str(self._ask("info")["type"])
         except FileNotFoundError:
             return None
+        except _Refused as error:
+            if error.status != 403:
+                raise
+            # A policy on `runs/first/*` forbids asking for `runs/first`, but not listing under it.
+            try:
+                if self.key in self._ask("ls", detail=False):
+                    raise
+            except FileNotFoundError:
+                return None
+            return "directory"
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -135,7 +182,17 @@ class BucketPath:
 
     def create(self, content: bytes) -> None:
         """Write an object, or raise `FileExistsError` if it is there already."""
-        self._ask("pipe_file", after=(content,), mode="create")
+        for attempt in range(_CONFLICTS):
+            try:
+                self._ask("pipe_file", after=(content,), mode="create")
+                return
+            except _Refused as error:
+                if error.status == 412:
+                    break
+                if error.status != 409:  # S3's answer while another is writing it, who may yet fail
+                    raise
+                time.sleep(random.uniform(0, 0.05 * 2**attempt))
+        raise FileExistsError(str(self))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         """For reading only. A large object is fetched as it is read."""
@@ -148,6 +205,12 @@ class BucketPath:
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         self._ask("get_file", after=(str(file),))
+
+    def move(self, target: "AnyPath") -> None:
+        """Move an object, by a copy within the bucket."""
+        assert isinstance(target, BucketPath)
+        self._ask("cp_file", after=(target.key,))
+        self.unlink()
 
     def unlink(self, missing_ok: bool = True) -> None:
         """A missing object is never an error, since a request to delete it may be sent twice."""
@@ -180,6 +243,26 @@ def at(place: Place) -> AnyPath:
     )
     filesystem(scheme)
     return BucketPath(scheme, "/".join(parts))
+
+
+def move_tree(folder: AnyPath, target: AnyPath) -> None:
+    """Move a folder at once if that can be done, and otherwise file by file."""
+    if isinstance(folder, BucketPath):
+        names = [*folder.versions()]
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rename(str(target))
+            return
+        names = [str(x.relative_to(folder)) for x in folder.rglob("*") if not x.is_dir()]
+    for name in names:
+        source, place = folder / name, target / name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, BucketPath):
+            source.move(place)
+        else:
+            shutil.move(source, str(place))
+    remove_tree(folder)
 
 
 def remove_tree(folder: AnyPath) -> None:

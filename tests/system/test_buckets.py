@@ -1,10 +1,14 @@
 """Every command with its paths in a bucket, against the same command on local folders."""
 
+import hashlib
 import json
 import os
 import re
 import signal
+import threading
+import uuid
 from pathlib import Path
+from unittest import mock
 
 import machines
 import numpy as np
@@ -13,7 +17,7 @@ import stores
 import tiny
 from tiny import ONE, FirstToken, assert_close, untimed
 
-from jaxrl_llm import Evaluation, InputError, Runs, data, sweep, train
+from jaxrl_llm import Evaluation, InputError, Runs, _paths, _s3_access, data, sweep, train
 from jaxrl_llm._formats import COMMIT_FILE, read_lines, saved_steps
 from jaxrl_llm._outputs import Output
 from jaxrl_llm._paths import at, filesystem
@@ -126,6 +130,125 @@ def test_half_a_checkpoint_is_never_read_and_later_log_lines_are_not_repeated(bu
     assert logs(bucket) == logs_of_unbroken(5)
     assert [x.name for x in (at(bucket) / "checkpoints").iterdir()] == ["4", "5"]
     assert not (newest / "left-over").exists()
+    assert (at(bucket) / "earlier-checkpoints-1/4/left-over").exists()
+
+
+DENIED = 403, "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+
+
+def test_a_run_needs_rights_only_under_its_own_prefix(faults, on_host):
+    prefix, changes = f"{uuid.uuid4().hex}/first/", set()
+
+    def policy(request):
+        key = request.path.removeprefix("/bucket").removeprefix("/")
+        if (key or request.args.get("prefix", "")).startswith(prefix):
+            return None
+        if "delete" in request.args:  # of several objects, which its body names
+            return None
+        changes.add(request.method)
+        return DENIED
+
+    on_host(faults, "rule", policy)
+    out = f"s3://bucket/{prefix}"
+    run(out, 2)
+    run(out, 6)
+    assert saved_steps(at(out) / "checkpoints") == [4, 6]
+    assert main(["report", out]) == 0
+    assert changes <= {"HEAD", "GET"}
+    with pytest.raises(InputError, match="Cannot reach"):
+        at("s3://bucket/other").exists()
+
+
+def test_an_object_that_may_not_be_read_is_not_taken_for_absent(faults, on_host):
+    file = at(f"s3://bucket/{uuid.uuid4().hex}/{COMMIT_FILE}")
+    file.write_bytes(b"")
+    on_host(faults, "rule", lambda request: DENIED if request.method == "HEAD" else None)
+    with pytest.raises(InputError, match="Cannot reach"):
+        file.exists()
+
+
+def test_a_bucket_that_tensorstore_cannot_use_is_refused_before_the_first_step(faults, on_host):
+    def only_s3fs(request):
+        return None if "botocore" in request.headers.get("User-Agent", "") else DENIED
+
+    on_host(faults, "rule", only_s3fs)
+    steps = []
+    with pytest.raises(InputError, match=r"TensorStore.* cannot use s3://bucket/"):
+        run(f"s3://bucket/{uuid.uuid4().hex}", 2, callbacks=[lambda step, _: steps.append(step)])
+    assert not steps
+
+
+def test_checkpoints_are_written_with_sso_and_a_private_certificate(faults, tmp_path):
+    from werkzeug.serving import make_ssl_devcert
+
+    role = {"accessKeyId": "FROMSSO", "secretAccessKey": "made-up", "sessionToken": "made-up"}
+    own, asked = stores.Faults(), []
+
+    def sso(request):
+        if request.path == "/federation/credentials":
+            asked.append(None)
+            return 200, json.dumps({"roleCredentials": role | {"expiration": 4 * 10**12}})
+        return None if "FROMSSO" in request.headers.get("Authorization", "") else DENIED
+
+    own.rule = sso
+    certificate = make_ssl_devcert(str(tmp_path / "server"), host="localhost")
+    server = stores.s3_server(own, certificate)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"https://localhost:{server.server_port}"
+    cache = tmp_path / ".aws/sso/cache"
+    cache.mkdir(parents=True)
+    token = {"accessToken": "made-up", "expiresAt": "2096-01-01T00:00:00Z"}
+    (cache / f"{hashlib.sha1(url.encode()).hexdigest()}.json").write_text(json.dumps(token))
+    (tmp_path / ".aws/config").write_text(
+        f"[profile work]\nsso_start_url = {url}\nsso_region = us-east-1\n"
+        "sso_account_id = 123456789012\nsso_role_name = writer\n"
+    )
+    code = f"""
+import os, sys
+del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+import jax.numpy as jnp
+from jaxrl_llm._checkpoints import Checkpoints, Saved
+from jaxrl_llm._paths import at
+folder, tree = at("s3://bucket/{uuid.uuid4().hex}"), {{str(i): jnp.ones(2) for i in range(30)}}
+checkpoints = Checkpoints(folder)
+checkpoints.save(1, tree)
+checkpoints.wait()
+print(Saved(folder).restore(tree)["7"])
+sys.exit()
+"""
+    env = {"AWS_ENDPOINT_URL": url, "AWS_CA_BUNDLE": certificate[0], "AWS_PROFILE": "work"}
+    try:
+        machine = machines.Machine(tmp_path, [], env | {"no_proxy": "localhost"}, code)
+        assert machines.finish([machine]) == ["[1. 1.]\n"]
+    finally:
+        server.shutdown()
+    assert len(asked) < 15  # and so not once for each array
+
+
+@pytest.mark.parametrize(
+    ("host", "region", "is_named"),
+    [
+        ("s3.amazonaws.com", "of-the-bucket", False),
+        ("s3.us-gov-west-1.amazonaws.com", "of-the-bucket", False),
+        ("s3-fips.us-east-2.amazonaws.com", "of-the-client", True),
+        ("s3.dualstack.us-east-2.amazonaws.com", "of-the-client", True),
+        ("bucket.vpce-1a2b.s3.us-east-2.vpce.amazonaws.com", "of-the-client", True),
+    ],
+)
+def test_tensorstore_is_given_amazons_endpoint_and_region(on_host, host, region, is_named):
+    """The client is a stand-in, so nothing is sent."""
+    files = mock.Mock()
+    files.s3.meta = mock.Mock(endpoint_url=f"https://{host}", region_name="of-the-client")
+    files.session.get_config_variable.return_value = None
+    files.call_s3.side_effect = refusal = PermissionError()
+    refusal.__cause__ = OSError()
+    headers = {"x-amz-bucket-region": "of-the-bucket"}
+    refusal.__cause__.response = {"ResponseMetadata": {"HTTPHeaders": headers}}
+    on_host(_paths, "filesystem", lambda scheme: files)
+    with mock.patch.dict(os.environ):
+        found = _s3_access.settings.__wrapped__("box")
+    assert found["aws_region"] == region
+    assert found.get("endpoint") == (f"https://{host}" if is_named else None)
 
 
 def test_an_outage_is_not_taken_for_an_empty_folder(bucket, monkeypatch):

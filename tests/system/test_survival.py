@@ -24,7 +24,7 @@ from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import (
 )
 from tiny import ONE, FirstToken, assert_close, untimed
 
-from jaxrl_llm import InputError, policies, sweep, tasks, train
+from jaxrl_llm import InputError, _checkpoints, policies, sweep, tasks, train
 from jaxrl_llm._checkpoints import Checkpoints
 from jaxrl_llm._formats import saved_steps
 from jaxrl_llm.cli import main
@@ -150,6 +150,64 @@ def test_a_failed_write_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, m
     assert_close(run(tmp_path, 6).policy.params, run(None, 6).policy.params, 0)
     assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3, 4, 5, 6]
     assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["5", "6"]
+
+
+@pytest.mark.parametrize("can_rename", [True, False])
+def test_a_checkpoint_that_has_lost_its_commit_file_is_set_aside(
+    tmp_path, capsys, request, can_rename
+):
+    def files(folder):
+        return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+    if not can_rename:
+        request.addfinalizer(stores.refuse_folder_renames())
+    for copy in (1, 2):
+        run(tmp_path, 2)
+        for commit in tmp_path.glob("checkpoints/*/commit_success.txt"):
+            commit.unlink()
+        before = files(tmp_path / "checkpoints")
+        run(tmp_path, 1)
+        assert files(tmp_path / f"earlier-checkpoints-{copy}") == before != {}
+        assert f"earlier-checkpoints-{copy}/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("during", ["write", "removal"])
+def test_what_kills_leave_does_not_pile_up(tmp_path, monkeypatch, during):
+    def killed(*args, **options):
+        raise OSError("killed")
+
+    def save(*steps):
+        checkpoints = Checkpoints(tmp_path / "checkpoints")
+        with monkeypatch.context() as patch:
+            if len(steps) == 1 and during == "write":
+                patch.setattr(BasePyTreeCheckpointHandler, "finalize", killed)
+            elif len(steps) == 1:
+                patch.setattr(_checkpoints, "remove_tree", killed)
+            for step in steps:
+                checkpoints.save(step, {"x": jax.numpy.ones(2)})
+            checkpoints.wait()
+
+    save(1, 2)
+    for step in (3, 4):
+        with pytest.raises(InputError, match="killed"):
+            save(step)
+        assert len(list(tmp_path.glob("*/[0-9]"))) == 3
+    save(5, 6)
+    assert sorted(str(x.relative_to(tmp_path)) for x in tmp_path.glob("*/*")) == [
+        "checkpoints/5",
+        "checkpoints/6",
+    ]
+
+
+def test_a_report_replaces_a_report_and_no_other_file(tmp_path):
+    run(tmp_path / "run", 1)
+    page, words = tmp_path / "page.html", ["report", str(tmp_path / "run"), "--out"]
+    page.write_text(mine := "<!doctype html>\n<title>My thesis</title>")
+    assert main([*words, str(page)]) == 2
+    assert page.read_text() == mine
+    shutil.copy(ROOT / "tests/format_1/dcpo/report.html", page)
+    assert [main([*words, str(page)]) for _ in range(2)] == [0, 0]
+    assert "dcpo on text" not in page.read_text()
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):

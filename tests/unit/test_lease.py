@@ -5,12 +5,11 @@ import contextlib
 import threading
 import uuid
 
-import filelock
 import jax.numpy as jnp
 import pytest
 
 from jaxrl_llm import InputError, _lease
-from jaxrl_llm._checkpoints import Checkpoints
+from jaxrl_llm._checkpoints import Checkpoints, Kept
 from jaxrl_llm._formats import saved_steps
 from jaxrl_llm._outputs import held
 from jaxrl_llm._paths import at
@@ -71,6 +70,10 @@ def test_a_writer_that_was_replaced_removes_no_checkpoint(tmp_path):
     assert saved_steps(tmp_path) == [1, 5, 6, 7]
 
 
+def test_protected_checkpoints_stay_and_use_up_none_of_the_newest():
+    assert Kept(newest=2, best=1, protected=[2, 5]).of([1, 2, 3, 4, 5, 6]) == [1, 2, 4, 5, 6]
+
+
 def test_of_writers_that_start_together_one_wins(folder, monkeypatch):
     create, all_there, all_answered = _lease._create, threading.Barrier(4), threading.Barrier(4)
     monkeypatch.setattr(_lease, "_create", lambda *args: (all_there.wait(60), create(*args)))
@@ -86,7 +89,20 @@ def test_of_writers_that_start_together_one_wins(folder, monkeypatch):
         assert sum(pool.map(wins, range(4))) == 1
 
 
-def test_the_lock_of_an_earlier_release_is_respected(tmp_path):
+@pytest.mark.parametrize("has_rival", [True, False])
+def test_s3s_conflict_is_a_race_that_is_won_or_lost(faults, on_host, has_rival):
+    folder, conflicts = at(f"s3://bucket/{uuid.uuid4().hex}"), []
+
+    def conflict(request):
+        if "If-None-Match" in request.headers and not conflicts:
+            conflicts.append(None)
+            if has_rival:
+                (folder / ".writer-1").write_bytes(b"rival 0\n")
+            return 409, "<Error><Code>ConditionalRequestConflict</Code></Error>"
+        return None
+
+    on_host(faults, "rule", conflict)
     refused = pytest.raises(InputError, match="Another run is writing")
-    with filelock.FileLock(tmp_path / ".lock"), refused, held(tmp_path, "run"):
+    with refused if has_rival else contextlib.nullcontext(), held(folder, "run"):
         pass
+    assert conflicts
