@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jaxrl_llm.data._columns import template_options
-from jaxrl_llm.data._turns import Message
+from jaxrl_llm.data._turns import Message, as_messages
 from jaxrl_llm.episodes import secrets
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.models import tool_calls, turns
@@ -61,16 +61,26 @@ class Episode:
         self.last_answer = ""  # the last reply, without its trace
         self._earned: list[float] = []
         self._reply: Sequence[int] = ()
+        self._header: Sequence[int] = ()  # the ids before the next reply, from the second turn on
         self._calls: list[Call | Malformed] = []
 
     @property
     def _is_game(self) -> bool:
         return bool(self.environment and self.environment.is_game)
 
+    def _tag(self) -> str | None:
+        """Whether this turn's own header has opened or closed the trace."""
+        data = self._data
+        if self.messages:
+            return data.tokenizer.last_tag(self.messages, self._header)
+        return data.tokenizer.last_tag(
+            self.prompt, data.opening(self.id, self.environment).tolist()
+        )
+
     def hear(self, reply: list[int], stopped: bool) -> None:
         """Record the token ids of the model's turn. `stopped` is False if a limit cut it off."""
         data = self._data
-        response = Response(data.tokenizer, reply, data.tag(self.id), must_think=False)
+        response = Response(data.tokenizer, reply, self._tag(), must_think=False)
         said, self._calls = response.text, []
         if data.form:
             said, self._calls = tool_calls.read(data.form, said)
@@ -107,7 +117,11 @@ class Episode:
             self.counts["episode/out_of_turns"] = 1
         elif messages:
             thinking, options = data.thinks_in(self.id), template_options(self.row)
-            ids = turns.between(data.tokenizer, self._reply, messages, thinking, options)
+            earlier = [*as_messages(data.sent({"prompt": self.prompt})), *self.messages]
+            traced = data.traced(self.row, thinking)
+            ids = self._header = turns.between(
+                data.tokenizer, self._reply, messages, thinking, options, earlier, traced
+            )
             if self.length + len(ids) >= data.policy.max_new_tokens:  # no room for a reply
                 ids, self.finished = [], False
         if ids:

@@ -7,24 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.errors import InputError
-from jaxrl_llm.models.hub import read_json
-from jaxrl_llm.models.peft import base_folder
 from jaxrl_llm.models.stop_strings import Matcher, text_end
+from jaxrl_llm.models.tokenizer_files import listed_stop_ids
 
 Render = Callable[[list[dict[str, str]]], str]
-_LISTS = ("generation_config.json", "config.json")
-
-
-def _listed_ids(folder: Path) -> set[int]:
-    """The `eos_token_id`s in the checkpoint's settings. No other generation setting is used."""
-    ids: set[int] = set()
-    base = base_folder(folder)
-    for file in (x / name for x in (folder, base) for name in _LISTS):
-        settings = read_json(file) if file.exists() else {}
-        for part in (settings, settings.get("text_config") or {}):
-            if (listed := part.get("eos_token_id")) is not None:
-                ids.update(listed if isinstance(listed, list) else [listed])
-    return ids
 
 
 def _after_reply(render: Render, *later_turns: dict[str, str]) -> str:
@@ -55,7 +41,7 @@ class Endings:
 
     def __init__(self, tokenizer: Any, folder: Path, render: Render, stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        ids = (_listed_ids(folder) | {tokenizer.eos_token_id}) - {None}
+        ids = (listed_stop_ids(folder) | {tokenizer.eos_token_id}) - {None}
         self.of_text: str = tokenizer.eos_token or tokenizer.decode(sorted(ids)[:1])
         self.given = self.strings = tuple(stop)
 

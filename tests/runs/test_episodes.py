@@ -580,3 +580,25 @@ def test_what_cannot_be_played_is_refused_with_the_reason(model_folder, policy):
         train("grpo", policy, task, steps=1, carry=1)
     with pytest.raises(InputError, match="all_turns is for sft"):
         train("grpo", policy, dataclasses.replace(task, all_turns=True), steps=1)
+
+
+def test_each_turn_follows_and_is_read_by_its_own_header(policy, tmp_path):
+    template = (  # the last switch in any message holds
+        "{% set ns = namespace(on=true) %}{% for m in messages %}"
+        "{% if 'think' in m.content %}{% set ns.on = '/no_think' not in m.content %}{% endif %}"
+        "<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:<think>"
+        "{{ '' if ns.on else '</think>' }}{% endif %}"
+    )
+    tiny.save_tokenizer(tmp_path, template=template)
+    tokenizer = Tokenizer(tmp_path)
+    task = tasks.TextTask(ROWS, environment=Sevens, system="/no_think")
+    episode = Episode(EpisodeData(task, ROWS, policy.replace(tokenizer=tokenizer)), 0, 0)
+    headers, answers = [], []
+    for news in ("On.", "/think", "On.", "On."):
+        episode.hear(tokenizer.ids("7<|im_end|>"), stopped=True)
+        answers.append(episode.last_answer)
+        ids = episode.observe([{"role": "user", "content": news}])
+        headers.append(tokenizer.decode(ids).partition("assistant:")[2])
+    assert headers == ["<think></think>", "<think>", "<think>", "<think>"]
+    assert answers == ["7", "7", "", ""]  # a trace that is never closed leaves no answer
