@@ -81,8 +81,8 @@ def _name_in(assignment: str) -> str:
 def _goes_with_old_data(name: str, sources: Sequence[str]) -> bool:
     """Whether to leave out an earlier flag when `sources` replace the data that it came with.
 
-    A filter is always left out. A split or config is left out if the sources are all single files,
-    and references if none is a .txt file, since those sources would refuse them.
+    A filter stays while there is data. A split or config is left out if the sources are all single
+    files, and references if none is a .txt file, since those sources would refuse them.
     """
     if name in ("split", "data_config"):
         return all(at(source).is_file() for source in sources)
@@ -90,7 +90,7 @@ def _goes_with_old_data(name: str, sources: Sequence[str]) -> bool:
         from jaxrl_llm.data._files import format_of
 
         return all(format_of(at(source)) != ".txt" for source in sources)
-    return name == "where"
+    return name == "where" and not sources
 
 
 def not_replaced(earlier: Saved, later: Saved) -> Saved:

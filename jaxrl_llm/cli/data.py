@@ -24,9 +24,10 @@ class Source:
     """How to read a data set."""
 
     where: _Conditions = field(default_factory=list)
-    """Keep the rows with one of these values, in each source that has the column. May repeat."""
+    """Keep the rows with one of these values. May repeat. COLUMN?=A,B keeps all of a source that
+    lacks the column."""
     split: str | None = None
-    """The split of a folder or a Hub id: by default the training split, or the only one."""
+    """The split of a folder or a Hub id: by default train, or for eval test or validation."""
     data_config: str | None = None
     """The config of a folder or a Hub id that has several, such as de-en."""
     prompt_column: str | None = None
@@ -69,7 +70,7 @@ class Data(Source):
     source: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="FILE ...")]
     """JSON, JSON Lines, CSV, TSV, Parquet or text; a folder; or a Hub id. Several are mixed."""
     keep_unreadable: bool = False
-    """Keep rows with no gold, or a struct in its place, as training on your own reward does."""
+    """Keep the rows that only your own reward could use: with no gold, or just another id."""
     model: str | None = None
     """Also check the prompts against this model's template and context. No weights are loaded."""
     max_prompt_tokens: int | None = None
@@ -110,9 +111,11 @@ class Data(Source):
 
     def run(self) -> None:
         """Print the rows to standard output and the counts to standard error."""
-        from jaxrl_llm import data
+        from jaxrl_llm import data, rewards
+        from jaxrl_llm.data import problems
         from jaxrl_llm.data._layout import NoPrompts
         from jaxrl_llm.data._values import count, printable
+        from jaxrl_llm.data.table import load_for
 
         limit = self.max_prompt_tokens
         require(limit is None or limit >= 1, f"--max-prompt-tokens must be 1 or more, not {limit}.")
@@ -123,7 +126,10 @@ class Data(Source):
         asked |= inherited.taken
         try:
             chat = bool(asked["chat"] or asked["system"])
-            table = data.load(self.source, chat=chat, **self.options())
+            read = (
+                problems.Read() if self.keep_unreadable else problems.columns_read([rewards.math])
+            )
+            table = load_for(read, self.source, chat=chat, **self.options())
         except NoPrompts as error:
             if self.model or self.language or len(self.source) > 1:
                 raise

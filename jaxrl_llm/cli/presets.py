@@ -95,7 +95,7 @@ _BNPO = Preset(
 # DAPO's default buffer, a sixth of the length, is the paper's 512 tokens.
 _DCPO = Preset(
     _QWEN_MATH
-    | {"data": [_DAPO, _MATH], "where": ["level=Level 3,Level 4,Level 5"]}
+    | {"data": [_DAPO, _MATH], "where": ["level?=Level 3,Level 4,Level 5"]}
     | {"reward": ["signed-math"], "prompts": 512, "group": 16, "minibatches": 16, "steps": 400}
     | _set("warmup_steps=10", "weight_decay=0.1"),
     {"dcpo": {}, "grpo": _set("kl_coef=0.001"), "dapo": {}, "gspo": {}},

@@ -9,8 +9,9 @@ import itertools
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from jaxrl_llm._paths import AnyPath
@@ -23,17 +24,21 @@ File: TypeAlias = AnyPath | zipfile.Path
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".zip")
 MAX_DOCUMENT_BYTES = 200_000_000
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".lz4": "lz4"}
-_ENCODING, _HEADER_LINES, _SEPARATORS = "utf-8-sig", 20, ",;\t|"
+_ENCODING, _HEADER_LINES, SEPARATORS = "utf-8-sig", 20, ",;\t|"
 _VERBATIM = ("prompt", "completion", "chosen", "rejected")  # TRL joins these with no space
 _OBJECT = 'Each row must be one JSON object, such as {"question": "1 + 1?", "answer": "2"}.'
 
 
 class Reader(NamedTuple):
-    """How to tell a table's header from a title above it, and where to note what is skipped."""
+    """How to tell a table's header from a title above it, and where to note what is skipped.
+
+    `options` are those that a data set's README.md gives for reading its files.
+    """
 
     is_column: Callable[[str], bool]
     is_prompt: Callable[[str], bool]
     notes: list[str]
+    options: Mapping[str, Any] = MappingProxyType({})
 
 
 def format_of(path: File) -> str:
@@ -82,16 +87,26 @@ def _parse(text: str, path: File, line: int = 1) -> Any:
         raise InputError(f"{place} is not valid JSON: {error.msg}. {fix}") from None
 
 
-def _json(path: File, start: str) -> Records:
-    """One JSON list, or an object on each line. Both are saved under either suffix."""
+def _json(path: File, start: str, field: str | None) -> Records:
+    """One JSON list, which may be in an object's `field`, or an object on each line.
+
+    Both are saved under either suffix.
+    """
     values: Iterator[tuple[int, Any]]
-    if re.match(r"\[|\{\s*\n", start):
+    if field or re.match(r"\[|\{\s*\n", start):
         require(
             all(x <= MAX_DOCUMENT_BYTES for x in itertools.accumulate(map(len, _lines(path)))),
             f"{path} is one JSON value of over {MAX_DOCUMENT_BYTES // 10**6} MB, which would be "
             "read whole. Save it as JSON Lines or Parquet.",
         )
         whole = _parse("".join(_lines(path)), path)
+        if field:
+            require(field in whole, f"{path} has no field {field}. Correct it in README.md.")
+            whole = whole[field]
+            if isinstance(whole, dict):  # a list for each column
+                whole = [
+                    dict(zip(whole, x, strict=True)) for x in zip(*whole.values(), strict=True)
+                ]
         values = enumerate(whole if isinstance(whole, list) else [whole], 1)
     else:
         lines = enumerate(_lines(path), 1)
@@ -105,7 +120,7 @@ def _json(path: File, start: str) -> Records:
 def _inside_cells(lines: list[str]) -> set[int]:
     """The places of the lines that continue a quoted cell, whichever the separator is."""
     inside: set[int] = set()
-    for separator in _SEPARATORS:
+    for separator in SEPARATORS:
         rows, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
         for _ in rows:
             inside.update(range(start + 1, rows.line_num))
@@ -123,7 +138,7 @@ def _header(path: File, reader: Reader) -> tuple[int, int, str]:
     lines = list(itertools.islice(_lines(path), _HEADER_LINES))
     found = []
     for above in sorted(set(range(len(lines))) - _inside_cells(lines)):
-        for separator in _SEPARATORS:
+        for separator in SEPARATORS:
             cells = next(csv.reader([lines[above]], delimiter=separator, skipinitialspace=True))
             known = sum(map(reader.is_column, cells))
             width = sum(bool(cell.strip()) for cell in cells)
@@ -138,7 +153,7 @@ def _note_skipped(path: File, above: int, notes: list[str]) -> None:
     Lines that a blank row separates from the header are taken for a title, and get no note.
     """
     skipped = list(itertools.islice(_lines(path), above))
-    if skipped and skipped[-1].strip(f"{_SEPARATORS} \n"):
+    if skipped and skipped[-1].strip(f"{SEPARATORS} \n"):
         notes.append(
             f"Took line {above + 1} of {path.name} for the header, and skipped the lines above."
         )
@@ -187,6 +202,14 @@ def _table(path: File, reader: Reader) -> Records:
             number = above + rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {number} has a stray quote ({error}). {quote}") from None
+
+
+def _described_table(path: File, options: Mapping[str, Any]) -> Records:
+    """A table with options for `pandas.read_csv`, as `datasets` takes them. Cells stay text."""
+    import pandas
+
+    with pandas.read_csv(path, **options, dtype=str, na_filter=False, chunksize=1024) as parts:
+        yield from enumerate((row for part in parts for row in part.to_dict("records")), 1)
 
 
 def _text(path: File, references: AnyPath | None) -> Records:
@@ -262,6 +285,8 @@ def read(path: File, reader: Reader, references: AnyPath | None = None) -> Recor
         return _parquet(path)
     if suffix == ".zip":
         return _archive(path, reader)
+    if reader.options and suffix in (".csv", ".tsv"):
+        return _described_table(path, reader.options)
     csv.field_size_limit(2**31 - 1)
     start = next((line for line in _lines(path) if line.strip()), "").lstrip()[:80]
     require(start, f"{path} is empty.")
@@ -270,7 +295,7 @@ def read(path: File, reader: Reader, references: AnyPath | None = None) -> Recor
         f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.",
     )
     if "json" in suffix or re.match(r'\[?\{\s*"|\[$', start):
-        return _json(path, start)
+        return _json(path, start, reader.options.get("field"))
     if suffix == ".txt" and (references or _header(path, reader)[0] < 2):
         return _text(path, references)
     return _table(path, reader)

@@ -16,6 +16,15 @@ _LISTED = 20  # values of a column that a message names
 _EXAMPLE = "such as --where 'level=Level 4,Level 5'"
 
 
+class LacksColumn(InputError):
+    """One of several sources lacks a column that `--where` names."""
+
+
+def is_optional(column: str) -> bool:
+    """Whether a condition is only for the sources that have its column, as in `level?=4,5`."""
+    return column.endswith("?")
+
+
 def _text(value: Any) -> str:
     """A value as one would type it, so that 3, 3.0 and the text 3 are the same."""
     if isinstance(value, bool):
@@ -45,7 +54,8 @@ def conditions(where: Where) -> dict[str, list[str]]:
         f"where must map columns to values, as in {{'level': [4, 5]}}, and not be {where!r:.80}.",
     )
     wanted: dict[str, list[str]] = {}
-    for name, values in given.items() if isinstance(given, Mapping) else map(_condition, given):
+    pairs = given.items() if isinstance(given, Mapping) else map(_condition, filter(None, given))
+    for name, values in pairs:
         column, texts = str(name).strip(), _texts(values)
         require(
             column and texts and all(texts),
@@ -65,6 +75,8 @@ def _cell(record: Any, column: str) -> Any:
     for name, value in record.items():
         if fold(str(name)) == fold(column):
             return value
+    if is_optional(column):
+        return _cell(record, column[:-1])
     outer, dot, inner = column.partition(".")
     return _cell(_cell(record, outer), inner) if dot else _ABSENT
 
@@ -87,14 +99,15 @@ class Filter:
         for column in self.lacking:
             if _cell(record, column) is not _ABSENT:
                 raise InputError(
-                    f"it has the column {column}, which --where needs to find in the first rows too"
+                    f"it has the column {column.removesuffix('?')}, which --where needs to find in "
+                    "the first rows too"
                 )
         reason = None
         for column, wanted in self.wanted.items():
             values, seen = _texts(_cell(record, column)), self.seen[column]
             seen.update(x for x in values if x in wanted or len(seen) <= _LISTED)
             if not reason and not any(x in wanted for x in values):
-                reason = f"{column} other than {' or '.join(wanted)}"
+                reason = f"{column.removesuffix('?')} other than {' or '.join(wanted)}"
         self.kept += not reason
         return reason
 
@@ -111,11 +124,13 @@ def require_matches(filters: Sequence[tuple[str, Filter]]) -> None:
         present = "; ".join(f"{name} has {each.values_in(column)}" for name, each in having)
         require(
             not unmet,
-            f"--where: no row has {column}={' or '.join(unmet)}. In that column, {present}. "
-            "Choose among those.",
+            f"--where: no row has {column.removesuffix('?')}={' or '.join(unmet)}. In that column, "
+            f"{present}. Choose among those.",
         )
     for name, each in filters:
-        present = "; ".join(f"under {x} it has {each.values_in(x)}" for x in each.wanted)
+        present = "; ".join(
+            f"under {x.removesuffix('?')} it has {each.values_in(x)}" for x in each.wanted
+        )
         require(
             each.kept,
             f"--where leaves no row of {name}: {present}. Allow more values, or remove the source.",

@@ -70,8 +70,9 @@ class Layout:
         language: str | None,
         chat: bool,
         for_grading: bool,
+        for_environment: bool,
     ) -> None:
-        self._head, self._for_grading = head, for_grading
+        self._head, self._for_grading, self._for_environment = head, for_grading, for_environment
         self._columns = list(dict.fromkeys(key for row in head for key in row))
         self._has = f"{name} has the columns {', '.join(self._columns) or '(none)'}"
         self._choices: list[str] = []
@@ -155,7 +156,7 @@ class Layout:
     def _check(self) -> None:
         if self._for_grading:
             require(self._completion, f"{self._has}. Each row needs one text, as completion.")
-        elif not (self._prompt or self._pairs):
+        elif not (self._prompt or self._pairs or self._for_environment):
             raise (NoPrompts if self._completion and self._answer else InputError)(
                 f"{self._has}, and none is known to hold prompts. Name one with --prompt-column. "
                 "A table's first line must name its columns."
@@ -225,7 +226,9 @@ class Layout:
         row = self._exchange(record, "answer" in gold)
         if isinstance(row["prompt"], str) and _FOOTER.fullmatch(row["prompt"].strip()):
             raise _turns.Dropped("a table's footer for a prompt")
-        if _turns.is_empty(row["prompt"]):
+        if self._for_environment and not row["prompt"]:
+            row["prompt"] = ""  # `reset` gives the text
+        if _turns.is_empty(row["prompt"]) and not self._for_environment:
             if not self._for_grading:
                 raise _turns.Dropped("an empty prompt")
             del row["prompt"]

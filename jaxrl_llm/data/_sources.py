@@ -1,5 +1,6 @@
 """Find what a name refers to: a file, a folder, or a data set on the Hugging Face Hub."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm._paths import BucketPath, Place, at
-from jaxrl_llm.data import _files
+from jaxrl_llm.data import _files, _hub
 from jaxrl_llm.data._values import count, some
 from jaxrl_llm.errors import InputError, require
 
 _TRAINING_SPLITS = ("train", "train_prefs", "unlabeled")
+_SCORING_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
+_NOT_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
 _METADATA = (
     "config.json",
     "dataset_info.json",
@@ -40,15 +43,26 @@ def _note_left_out(every: list[str], files: Mapping[str, Any], notes: list[str])
         )
 
 
-def _splits(source: str, config: str | None, notes: list[str]) -> Mapping[str, Any]:
-    """Each split's files if they can be read one by one, or else its Arrow data set."""
+def _options(config: Any) -> dict[str, Any]:
+    """How a data set's README.md says to read its files, where that is not the default."""
+    usual = type(config)()
+    names = [x.name for x in dataclasses.fields(config) if x.name not in _NOT_OPTIONS]
+    options = {x: getattr(config, x) for x in names if getattr(config, x) != getattr(usual, x)}
+    if options.keys() <= {"sep", "delimiter"} and {*options.values()} <= {*_files.SEPARATORS}:
+        return {}  # which the header shows
+    for twice in ("column_names", "delimiter"):  # `datasets` copies these to `names` and `sep`
+        options.pop(twice, None)
+    return options
+
+
+def _listing(source: str, config: str | None) -> dict[str, Any]:
+    """A data set's `config`, the `options` for reading it, and `notes` for the user.
+
+    `files` lists each split's files, or is None if only `datasets` can read them.
+    """
     import datasets
     import huggingface_hub
 
-    if any(Path(source, name).is_file() for name in ("state.json", "dataset_dict.json")):
-        require(config is None, f"{source} was saved with no configs. Remove --data-config.")
-        saved = datasets.load_from_disk(source)
-        return saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
     every: list[str] = []
     if Path(source).is_dir():
         every = [x.relative_to(source).as_posix() for x in Path(source).rglob("*") if x.is_file()]
@@ -57,39 +71,58 @@ def _splits(source: str, config: str | None, notes: list[str]) -> Mapping[str, A
         every = [file.rfilename for file in info.siblings or ()]
     if config is None and "main" in datasets.get_dataset_config_names(source):
         config = "main"
-    builder = datasets.load_dataset_builder(source, config)
-    files = builder.config.data_files or {}
+    builder, notes = datasets.load_dataset_builder(source, config), list[str]()
+    files = {str(name): [*map(str, x)] for name, x in (builder.config.data_files or {}).items()}
     if len(builder.builder_configs) > 1:
         notes.append(f"Read the config {builder.config.name}. --data-config chooses.")
     else:
         _note_left_out(every, files, notes)
     suffixes = {_files.format_of(Path(file)) for split in files.values() for file in split}
-    if suffixes and suffixes <= set(_files.SUFFIXES):
-        return {str(name): list(split) for name, split in files.items()}
-    return dict(datasets.load_dataset(source, config))
+    options = _options(builder.config)
+    is_understood = not options or options.keys() == {"field"} or suffixes <= {".csv", ".tsv"}
+    if suffixes and suffixes <= set(_files.SUFFIXES) and is_understood:
+        return {"config": config, "files": files, "options": options, "notes": notes}
+    return {"config": config, "files": None, "options": {}, "notes": notes}
 
 
-def _local(file: str) -> Path:
-    import huggingface_hub
+def _splits(
+    source: str, config: str | None, notes: list[str]
+) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """Each split's files or else its Arrow data set, and the options for reading the files."""
+    import datasets
 
-    if not file.startswith("hf://"):
-        return Path(file)
-    at: Any = huggingface_hub.HfFileSystem().resolve_path(file)
-    where: dict[str, Any] = {"repo_type": "dataset", "revision": at.revision}
-    return Path(huggingface_hub.hf_hub_download(at.repo_id, at.path_in_repo, **where))
+    if any(Path(source, name).is_file() for name in ("state.json", "dataset_dict.json")):
+        require(config is None, f"{source} was saved with no configs. Remove --data-config.")
+        saved = datasets.load_from_disk(source)
+        return saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}, {}
+    if Path(source).is_dir():
+        found = _listing(source, config)
+    else:
+        found = _hub.listing(source, config, lambda: _listing(source, config))
+    notes += found["notes"]
+    return found["files"] or dict(datasets.load_dataset(source, found["config"])), found["options"]
+
+
+def _usual_split(splits: Mapping[str, Any], to_score: bool) -> str:
+    """The split that is read if none is named, or an empty text if there is no clear choice."""
+    usual = [x for x in _TRAINING_SPLITS if x in splits]
+    if to_score:  # a name such as `test_prefs` counts too
+        names = sorted(splits, key=lambda x: (x != "test_prefs", "_" in x))
+        usual[:0] = [x for kind in _SCORING_SPLITS for x in names if x.split("_")[0] == kind]
+    return next(iter(splits if len(splits) == 1 else usual), "")
 
 
 def _dataset(
-    source: str, reader: _files.Reader, split: str | None, config: str | None
+    source: str, reader: _files.Reader, split: str | None, config: str | None, to_score: bool
 ) -> _files.Records:
     """A split's records, numbered through all its files. A file is fetched when it is reached."""
     sliced = re.fullmatch(r"(.*)\[:(\d+)\]", split or "")
     split, limit = (sliced[1], int(sliced[2])) if sliced else (split, None)
     notes, about_files = reader.notes, list[str]()
     try:
-        splits = _splits(source, config, about_files)
-        usual = list(splits) if len(splits) == 1 else [x for x in _TRAINING_SPLITS if x in splits]
-        chosen, names = split or next(iter(usual), ""), ", ".join(splits)
+        splits, options = _splits(source, config, about_files)
+        reader = reader._replace(options=options)
+        chosen, names = split or _usual_split(splits, to_score), ", ".join(splits)
         require(chosen in splits, f"{source} has the splits {names}. Choose one with --split.")
         if not split and len(splits) > 1:
             notes.append(f"Read the split {chosen}, of {names}. --split chooses.")
@@ -99,7 +132,7 @@ def _dataset(
         if isinstance(part, list):
             if len(part) > 1:
                 notes.append(f"The split has {len(part)} files, from {Path(part[0]).name} on.")
-            rows = (row for file in part for _, row in _files.read(_local(file), reader))
+            rows = (row for file in part for _, row in _files.read(_hub.local(file), reader))
         else:
             rows = _files.from_arrow(part.with_format("arrow").iter(1024))
         yield from enumerate(itertools.islice(rows, limit), 1)
@@ -122,6 +155,7 @@ def read(
     split: str | None = None,
     config: str | None = None,
     references: Place | None = None,
+    to_score: bool = False,
 ) -> _files.Records:
     """The numbered records of `source`. Choices made for the user are added to the notes."""
     path = at(source)
@@ -142,11 +176,11 @@ def read(
         require(path.is_dir(), f"Cannot read {path}: there is no such object or prefix.")
         path = local_copy(path)
     if path.is_dir():
-        return _dataset(str(path.resolve()), reader, split, config)
+        return _dataset(str(path.resolve()), reader, split, config, to_score)
     require(
         re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
         and _files.format_of(path) not in _files.SUFFIXES
         and not path.parent.is_dir(),
         f"Cannot read {source}: no such file or folder. Check the path. A Hub id is OWNER/NAME.",
     )
-    return _dataset(str(source), reader, split, config)
+    return _dataset(str(source), reader, split, config, to_score)

@@ -1,15 +1,13 @@
 """Load the distinct, usable rows of one source or several, and count the rest."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm._paths import Place
-from jaxrl_llm.data import _columns, _filter, _latex, _layout, _records, _turns
+from jaxrl_llm.data import _columns, _filter, _latex, _layout, _records, _turns, problems
 from jaxrl_llm.data._filter import Where
 from jaxrl_llm.data._records import Named, Opened
 from jaxrl_llm.data._values import count, printable, some
@@ -17,7 +15,6 @@ from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.rewards.calling import ORIGINAL, RAW
 
 _MAX_ROWS, _MAX_BYTES = 500_000, 800_000_000
-_TARGETS = ("answer", "completion", "chosen", "rejected", "reference", "rubrics")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,31 +103,6 @@ def _size(value: Any, seen: set[int]) -> int:
     return sys.getsizeof(value) + held
 
 
-def _may_matter(name: str, value: Any) -> bool:
-    """Whether a column could tell two problems apart. A worked solution or a number cannot."""
-    if name == "solution" or value is None or isinstance(value, int | float):
-        return False
-    return not isinstance(value, str) or bool(value.strip(" .-0123456789"))
-
-
-def _identity(row: dict[str, Any]) -> bytes:
-    """Hash the parts of a row that decide whether it duplicates another.
-
-    Those are the prompt, the targets (such as `answer`) and the other columns, except for ids. If
-    the row has a target, worked solutions and bare numbers are ignored too.
-    """
-    targets = [row.get(name) for name in _TARGETS]
-    others = {k: x for k, x in row.items() if k != "prompt" and not _columns.ID.fullmatch(k)}
-    if any(targets):
-        others = {k: x for k, x in others.items() if k not in _TARGETS and _may_matter(k, x)}
-    content = [row.get("prompt"), targets, others, _columns.template_options(row)]
-    text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
-    try:
-        return hashlib.blake2b(text.encode(), digest_size=16).digest()
-    except UnicodeEncodeError:
-        raise _turns.Dropped("half of a Unicode character") from None
-
-
 def _original(record: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
     """Build a row's `_original` entry, from the record's columns that it lacks or has changed."""
     changed = {
@@ -162,14 +134,18 @@ def _filters(opened: Sequence[Opened], wanted: Mapping[str, Sequence[str]]) -> l
     filters = [_filter.Filter(wanted, each.head) for each in opened]
     for column in wanted:
         require(
-            any(column in each.wanted for each in filters),
+            _filter.is_optional(column) or any(column in each.wanted for each in filters),
             f"--where names the column {column}, but {'; '.join(x.columns for x in opened)}. "
-            "Name one of those.",
+            "Name one of those, or give --where '' for no filter.",
         )
     for each, own in zip(opened, filters, strict=True):
-        each.notes += [
-            f"It has no column {x}, so that part of --where is skipped." for x in own.lacking
-        ]
+        for column in own.lacking:
+            if not _filter.is_optional(column):
+                raise _filter.LacksColumn(
+                    f"--where leaves no row of {each.name}, which has no column {column}. Remove "
+                    f"that source, or keep all of it with --where '{column}?=...'."
+                )
+            each.notes.append(f"It has no column {column[:-1]}, so it is not filtered by that.")
     return filters
 
 
@@ -180,7 +156,8 @@ class _Gathered:
     several: bool
     for_grading: bool
     raw_columns: bool
-    rows: dict[bytes | int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    columns_read: problems.Read
+    rows: dict[bytes | int | str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     dropped: dict[str, list[int | str]] = dataclasses.field(default_factory=dict)
     duplicates: int = 0
     size: int = 0
@@ -192,6 +169,10 @@ class _Gathered:
         latex = _latex.Check(opened.head, opened.is_own_json, self.for_grading)
         added: list[dict[str, Any]] = []
         broken: list[int] = []
+        # Rows that are all alike only count an environment's problems, each of which gets a seed.
+        first = opened.head[0]
+        are_seeded = self.columns_read.by_environment and "seed" not in first
+        keeps_copies = self.for_grading or (are_seeded and all(x == first for x in opened.head))
         for number, saved, record in opened.records:
             place = f"{number} of {opened.name}" if self.several else number
             try:
@@ -202,7 +183,7 @@ class _Gathered:
                     row["prompt"] = _turns.as_messages(row["prompt"])
                 if self.raw_columns:
                     row |= _original(saved, row) | {RAW: True}
-                key = number if self.for_grading else _identity(row)
+                key = place if keeps_copies else problems.identity(row, self.columns_read)
                 if key in self.rows:
                     self.duplicates += 1
                     continue
@@ -245,15 +226,16 @@ def _table(
     for_grading: bool,
     raw_columns: bool,
     where: Where,
+    read: problems.Read,
     **part: Any,
 ) -> Table:
     wanted = _filter.conditions(where)
     opened = _records.open_all(sources, named, **part)
     layouts, filters = (
-        _layouts(opened, named, language, chat, for_grading),
+        _layouts(opened, named, language, chat, for_grading, read.by_environment),
         _filters(opened, wanted),
     )
-    gathered = _Gathered(len(opened) > 1, for_grading, raw_columns)
+    gathered = _Gathered(len(opened) > 1, for_grading, raw_columns, read)
     chat = all(layout.chat for layout in layouts)
     # A table has one `chat`, so beside plain text a chat must be written out as messages. Beside
     # conversations it is too, so that rewards get one form and duplicates are found.
@@ -279,6 +261,32 @@ def _load(*args: Any, **part: Any) -> Table:
         raise type(error)(printable(str(error))) from None
 
 
+def load_for(
+    read: problems.Read,
+    source: Place | Sequence[Place],
+    *,
+    to_score: bool = False,
+    where: Where = None,
+    split: str | None = None,
+    config: str | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    language: str | None = None,
+    references: Place | None = None,
+    chat: bool = False,
+    raw_columns: bool = False,
+) -> Table:
+    """`load` for functions that are known to `read` only some columns, or for an environment.
+
+    With `to_score`, the default split is the one for testing, or else for validation.
+    """
+    require(language or not references, "--references needs --language, such as --language de.")
+    sources = source if isinstance(source, list | tuple) else [source]
+    part = {"split": split, "config": config, "references": references, "to_score": to_score}
+    named = (prompt_column, answer_column, None)
+    return _load(sources, named, language, chat, False, raw_columns, where, read, **part)
+
+
 def load(
     source: Place | Sequence[Place],
     *,
@@ -302,16 +310,17 @@ def load(
     ```
 
     The usual layouts of data sets are recognised, so that a column such as `question` becomes
-    `prompt`. Rows that cannot be used are dropped, and the table's `notes` say which. At most
-    500,000 distinct rows, taking at most 800 MB of memory, can be loaded.
+    `prompt`. Rows that cannot be used are dropped, and the table's `notes` say which. Rows that
+    differ in any column are distinct, since a reward may read it. At most 500,000 distinct rows,
+    taking at most 800 MB of memory, can be loaded.
 
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder, or the id of a data
             set on the Hugging Face Hub. Give a list to read several in turn. Their layouts may
             differ.
         where: Keep only the rows that have one of the given values in each given column, as in
-            `{"level": [4, 5]}` or `["level=4,5"]`. A source that lacks one of the columns is not
-            filtered by that column. None keeps every row.
+            `{"level": [4, 5]}` or `["level=4,5"]`. Every source must have the column, unless
+            its name is followed by `?`, as in `"level?=4,5"`. None keeps every row.
         split: Which split of a folder or a Hub data set to read. `"train[:1000]"` takes the first
             1,000 rows. None means the training split, or the only one.
         config: Which configuration to read, of a folder or a Hub data set that has several.
@@ -335,11 +344,19 @@ def load(
     Raises:
         InputError: If the source cannot be read, is too large, or has no usable row.
     """
-    require(language or not references, "--references needs --language, such as --language de.")
-    sources = source if isinstance(source, list | tuple) else [source]
-    part = {"split": split, "config": config, "references": references}
-    named = (prompt_column, answer_column, None)
-    return _load(sources, named, language, chat, False, raw_columns, where, **part)
+    return load_for(
+        problems.Read(),
+        source,
+        where=where,
+        split=split,
+        config=config,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        language=language,
+        references=references,
+        chat=chat,
+        raw_columns=raw_columns,
+    )
 
 
 def load_completions(
@@ -363,8 +380,8 @@ def load_completions(
             reads.
         where: Keep only the rows that have one of the given values in each given column, as in
             `{"level": [4, 5]}`. None keeps every row.
-        split: Which split of a folder or a Hub data set to read. None means the training split, or
-            the only one.
+        split: Which split of a folder or a Hub data set to read. None means the test split, or
+            else the one for validation, the one for training or the only one.
         config: Which configuration to read, of a folder or a Hub data set that has several.
         prompt_column: The column that holds the prompts. None looks for the usual names.
         answer_column: The column that holds the gold answers. None looks for the usual names, and
@@ -381,4 +398,5 @@ def load_completions(
         InputError: If the source cannot be read, is too large, or has no usable row.
     """
     named = (prompt_column, answer_column, completion_column)
-    return _load([source], named, None, False, True, raw_columns, where, split=split, config=config)
+    part = {"split": split, "config": config, "to_score": True}
+    return _load([source], named, None, False, True, raw_columns, where, problems.Read(), **part)

@@ -1,22 +1,22 @@
 """Make a task from a user's data."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import data
-from jaxrl_llm.data._turns import problem_id
-from jaxrl_llm.errors import require
+from jaxrl_llm.data import _filter, _turns, problems
+from jaxrl_llm.data.table import load_for
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.rewards import math
 from jaxrl_llm.rewards.calling import RewardFunction, needs_gold
+from jaxrl_llm.tasks.holding_out import Origin
 from jaxrl_llm.tasks.text import Row, TextTask, default_rewards
 
 TURN_OPTIONS = (
     *("tools", "environment", "max_turns", "max_turn_tokens", "tool_seconds", "all_turns"),
 )
-
-
-def _ids(rows: Sequence[Row]) -> list[str]:
-    return [problem_id(row["prompt"]) for row in rows]
 
 
 def usable(table: data.Table, rewards: Sequence[RewardFunction]) -> data.Table:
@@ -27,20 +27,28 @@ def usable(table: data.Table, rewards: Sequence[RewardFunction]) -> data.Table:
     return table.gradable() if any(map(needs_gold, rewards)) else table
 
 
-def _hold_out(every: Sequence[Row], rows: Sequence[Row], count: int) -> tuple[list[Row], list[Row]]:
-    """Split `rows` into training and held-out rows, by the hashes of their prompts.
+def _prompted(table: data.Table, environment: Any) -> data.Table:
+    """Drop any stray rows with no prompt, unless the environment's `reset` gives them one."""
+    asking = [not _turns.is_empty(row["prompt"]) for row in table.rows]
+    if any(asking) and not all(asking):
+        try:
+            TextTask([table.rows[asking.index(False)]], [], environment=environment)
+        except InputError:
+            return table.keep(asking, "an empty prompt")
+    return table
 
-    The held-out prompts are the `count` with the smallest hashes among `every` row, usable or not.
-    Adding, removing or dropping other rows therefore barely changes the choice.
+
+def _hold_out(
+    every: Sequence[Row], rows: Sequence[Row], count: int, read: problems.Read
+) -> tuple[list[Row], list[Row]]:
+    """Split `rows` into those to train on and those of `count` questions.
+
+    The questions are chosen among `every` row, usable or not, so other rewards get the same ones.
     """
-    ids = sorted(set(_ids(every)))
-    require(
-        0 < count < len(ids),
-        f"Cannot hold out {count} of {len(ids)} distinct prompts. Leave some on each side.",
-    )
+    held = {every[i]["_row"] for i in problems.Questions(every, read).choose(count)}
     sides: tuple[list[Row], list[Row]] = [], []
-    for row, id in zip(rows, _ids(rows), strict=True):
-        sides[id < ids[count]].append(row)
+    for row in rows:
+        sides[row["_row"] in held].append(row)
     require(all(sides), f"Holding out {count} leaves one side no usable row. Change the number.")
     return sides
 
@@ -57,6 +65,7 @@ def from_file(
     system: str | None = None,
     instruction: str | None = None,
     offline: bool = False,
+    resuming: bool = False,
     **options: Any,
 ) -> TextTask:
     """Make a text task from data in a file, in a folder or on the Hugging Face Hub.
@@ -67,9 +76,10 @@ def from_file(
     task = tasks.from_file("problems.jsonl", [rewards.math], held_out=100)
     ```
 
-    The data is read by `data.load`, which recognises the usual names of columns and drops
-    duplicates. Rows that cannot be used are dropped too, such as those with no gold answer under a
-    maths reward. The task's `notes` say what was dropped.
+    The data is read by `data.load`, which recognises the usual names of columns. A row is dropped
+    if it repeats another apart from ids or numbers that no reward or environment reads, if it asks
+    a held-out question, or if it cannot be used, as with no gold answer under a maths reward. The
+    task's `notes` say what was dropped.
 
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder, or the id of a data
@@ -79,9 +89,9 @@ def from_file(
         monitors: More functions with the signature of a reward. Their scores are logged and never
             trained on.
         held_out: The problems to evaluate on and never train on. Give a second source, or the
-            number of distinct prompts to set aside from `source`. Those are chosen by a hash of the
-            prompt, so they are the same in every run. A second source is not filtered by `where`.
-            With None, nothing is held out unless `held_out_split` is given.
+            number of distinct questions to set aside from `source`. Those are chosen by a hash of
+            the prompt, so they are the same in every run. A second source is not filtered by
+            `where`. With None, nothing is held out unless `held_out_split` is given.
         held_out_split: The split to hold out, such as `"test"`. It is a split of `held_out` if that
             names a source, and otherwise of `source`. It cannot go with a number as `held_out`.
         held_out_references: For translation, a text file of reference translations that matches the
@@ -94,6 +104,8 @@ def from_file(
             to put the answer in a box.
         offline: Whether to train on the data's own responses, if it has them, even though it also
             has answers. The default for `rewards` is then no reward.
+        resuming: Whether the task is for a run that an earlier release started on data that is now
+            refused, as in `TextTask`.
         **options: Arguments for `data.load` (`where`, `split`, `config`, `prompt_column`,
             `answer_column`, `language`, `references` and `raw_columns`) or for `TextTask` (`tools`,
             `environment`, `max_turns`, `max_turn_tokens`, `tool_seconds` and `all_turns`).
@@ -102,12 +114,22 @@ def from_file(
         A `TextTask` that is named after the source.
 
     Raises:
-        InputError: If the data cannot be read, no usable row remains, or a reward needs a column
-            that the data lacks.
+        InputError: If the data cannot be read, no row remains to train on, or a reward needs a
+            column that the data lacks.
     """
     of_turns = {name: options.pop(name) for name in TURN_OPTIONS if name in options}
     options["chat"] = bool(chat or system)
-    tables = [data.load(source, **options)]
+    require(not callable(rewards), "rewards must be a list of functions.")
+    environment, refusal = of_turns.get("environment"), None
+    read = problems.columns_read(
+        [*([math] if rewards is None else rewards), *monitors], environment
+    )
+    try:
+        tables = [load_for(read, source, **options)]
+    except _filter.LacksColumn as error:
+        require(resuming, refusal := str(error))  # earlier releases kept such a source whole
+        options["where"] = {f"{k}?": x for k, x in _filter.conditions(options["where"]).items()}
+        tables = [load_for(read, source, **options)]
     second = not isinstance(held_out, int) and (held_out or held_out_split)
     require(
         second or not (held_out_split or held_out_references),
@@ -120,21 +142,24 @@ def from_file(
             options["where"] = None
             if str(held_out) not in map(str, sources):
                 options["config"] = None
-        tables.append(data.load(str(held_out) if held_out else source, **options))
+        tables.append(load_for(read, str(held_out) if held_out else source, **options))
+    if environment is not None:
+        tables = [_prompted(table, environment) for table in tables]
     every = tables[0].rows
     if rewards is None:
-        rewards = default_rewards(every, offline, of_turns.get("environment") is not None)
-    require(not callable(rewards), "rewards must be a list of functions.")
+        rewards = default_rewards(every, offline, environment is not None)
     tables = [usable(table, rewards) for table in tables]
     notes = [note for table in tables for note in table.notes]
     rows: Sequence[Row] = tables[0].rows
     held: Sequence[Row] = tables[1].rows if second else ()
+    origin = Origin(rows, held, refusal=refusal)
     if isinstance(held_out, int):
-        rows, held = _hold_out(every, rows, held_out)
-    elif held:
-        seen = set(_ids(held)).intersection(_ids(rows))
-        if seen:
-            notes.append(f"Held-out prompts that are also trained on: {len(seen):,}.")
+        origin = Origin(rows, count=held_out, every=every, refusal=refusal)
+        try:
+            rows, held = _hold_out(every, rows, held_out, read)
+            origin = dataclasses.replace(origin, result=(rows, held, read))
+        except InputError as error:
+            held, origin = rows, dataclasses.replace(origin, refusal=str(error))
     return TextTask(
         rows,
         rewards,
@@ -146,5 +171,7 @@ def from_file(
         instruction=instruction,
         name=tables[0].name,
         notes=notes,
+        resuming=resuming,
+        _origin=origin,
         **of_turns,
     )

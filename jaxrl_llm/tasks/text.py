@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
-from jaxrl_llm.data import _columns, _turns
+from jaxrl_llm.data import _columns, _pairs, _turns, problems
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.rewards import calling, math
 from jaxrl_llm.rewards.calling import RewardFunction
-from jaxrl_llm.tasks import environments, instruction, rubrics
+from jaxrl_llm.tasks import environments, holding_out, instruction, rubrics
 
 Row: TypeAlias = Mapping[str, Any]
 
@@ -33,8 +33,32 @@ def _checked_row(row: Row, number: int, may_be_empty: bool) -> Row:
     return row if turns == given else {**row, "prompt": turns}
 
 
-def _checked(rows: Sequence[Row], may_be_empty: bool) -> Sequence[Row]:
-    checked = [_checked_row(row, number, may_be_empty) for number, row in enumerate(rows, 1)]
+def _with_text_responses(row: Row, number: int) -> Row:
+    """The row with each response that is messages as its last reply, as `data.load` gives it."""
+    sides = [x for x in _columns.RESPONSES if isinstance(row.get(x), list | tuple | Mapping)]
+    if not sides:
+        return row
+    prompt = row.get("prompt") and _checked_row(row, number, False)["prompt"]
+    changed, prompts = dict(row), []
+    for side in sides:
+        given = [row[side]] if isinstance(row[side], Mapping) else row[side]
+        turns = _turns.messages(given, f"The {side} of row {number}")
+        asked, reply = _turns.split(prompt or "", turns)
+        is_unwanted = side != _pairs.SIDES[1] and _turns.ends_masked(turns)
+        changed |= {side: None} if is_unwanted else reply.columns(side)
+        prompts += [] if reply.is_empty else [asked]
+    require(
+        all(x == prompts[0] for x in prompts),
+        f"The responses of row {number} follow different turns. Only the last turn may differ.",
+    )
+    return changed | {"prompt": prompts[0] if prompts else prompt}
+
+
+def _checked(rows: Sequence[Row], may_be_empty: bool, reads_responses: bool) -> Sequence[Row]:
+    checked = [
+        _checked_row(_with_text_responses(row, n) if reads_responses else row, n, may_be_empty)
+        for n, row in enumerate(rows, 1)
+    ]
     return rows if all(a is b for a, b in zip(checked, rows, strict=True)) else checked
 
 
@@ -71,7 +95,7 @@ class TextTask:
             list of `{"role": ..., "content": ...}` messages. Its other entries, such as `answer`,
             are passed to the rewards by name. The entries `tools` and `chat_template_kwargs` go to
             the chat template. For offline training, a row holds its own responses under
-            `completion`, or under `chosen` and `rejected`.
+            `completion`, or under `chosen` and `rejected`, as text or as messages.
         rewards: A list of reward functions, with TRL's signature (see `jaxrl_llm.rewards`). Each is
             a separate objective, and the method decides how to combine them. None means
             `rewards.math`, except that rows with no `answer` get no such reward if they have
@@ -80,7 +104,9 @@ class TextTask:
         monitors: More functions with the signature of a reward. Their scores are logged and never
             trained on.
         held_out: Rows of the same form that are never trained on. `train` scores greedy responses
-            to them before and after training, and `evaluate` uses them in place of `rows`.
+            to them before and after training, and `evaluate` uses them in place of `rows`. Any of
+            `rows` that asks a held-out question is dropped, whatever instruction or system message
+            it comes with. It is an error if none is left.
         chat: Whether to send each text prompt as a user's message, if the model has a chat
             template. With False, the model continues the text as it is. A list of messages always
             goes through the template.
@@ -107,6 +133,9 @@ class TextTask:
         notes: Sentences about the data to show to the user, such as how many rows were dropped. The
             task adds its own, on columns that nothing reads and on columns that a reward gets in a
             different form from the source's.
+        resuming: Whether the task is for a run that an earlier release started on data that is now
+            refused, such as with every training row held out. `train` and `sweep` then refuse the
+            task unless `out` holds that run.
     """
 
     rows: Sequence[Row]
@@ -126,6 +155,8 @@ class TextTask:
     all_turns: bool = False
     name: str = "text"
     notes: Sequence[str] = ()
+    resuming: bool = False
+    _origin: holding_out.Origin | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require(len(self.rows), "The task has no rows.")
@@ -133,13 +164,18 @@ class TextTask:
             rewards = default_rewards(self.rows, has_environment=self.environment is not None)
             object.__setattr__(self, "rewards", rewards)
         require(not callable(self.rewards), "rewards must be a list of functions.")
+        origin = self._origin
+        if origin is None or not origin.leads_to(self.rows, self.held_out):
+            origin = holding_out.Origin(self.rows, self.held_out)
+        reads_responses = not (self.rewards or self.has_episodes or origin.is_stored)
         for name in ("rows", "held_out"):
-            checked = _checked(getattr(self, name), may_be_empty=self.environment is not None)
+            checked = _checked(getattr(self, name), self.environment is not None, reads_responses)
             instruction.check(self.instruction, checked)
             rows = rubrics.for_rewards(checked, (*self.rewards, *self.monitors))
             object.__setattr__(self, name, rows)
             if rows is not checked and rubrics.NOTE not in self.notes:
                 object.__setattr__(self, "notes", [*self.notes, rubrics.NOTE])
+        self._hold_out(origin)
         self._prepare_episodes()
         for rows in filter(len, (self.rows, self.held_out)):
             columns = columns_of(rows) + calling.source_columns(rows)
@@ -148,6 +184,22 @@ class TextTask:
             for function in (*self.rewards, *self.monitors):
                 calling.check_signature(function, columns)
         self._note_columns()
+
+    def _hold_out(self, origin: holding_out.Origin) -> None:
+        """Drop the training rows that ask a held-out question."""
+        read = problems.columns_read((*self.rewards, *self.monitors), self.environment)
+        if not (
+            origin.is_stored or origin.refusal or origin.are_apart(self.rows, self.held_out, read)
+        ):
+            rows, notes = holding_out.without_held_out(self.rows, self.held_out, read)
+            if not len(rows):
+                origin = dataclasses.replace(origin, refusal=holding_out.nothing_left(self.rows))
+            elif notes:
+                object.__setattr__(self, "rows", rows)
+                object.__setattr__(self, "notes", [*self.notes, *notes])
+        require(self.resuming or not origin.refusal, str(origin.refusal))
+        result = (tuple(self.rows), tuple(self.held_out), read)
+        object.__setattr__(self, "_origin", dataclasses.replace(origin, result=result))
 
     @property
     def has_episodes(self) -> bool:
@@ -242,7 +294,7 @@ class TextTask:
             "rewards": self.reward_names,
             "monitors": calling.names_of(self.monitors),
             "reward_settings": [calling.settings_of(function) for function in self.rewards],
-            "chat": self.chat,
+            "chat": bool(self.chat or self.system),
             "system": self.system,
         }
         if self.instruction:
@@ -259,6 +311,12 @@ class TextTask:
 def columns_of(rows: Sequence[Row]) -> list[str]:
     """Every column that some row has, apart from the prompt."""
     return list(dict.fromkeys(name for row in rows for name in row if name != "prompt"))
+
+
+def origin_of(task: TextTask) -> holding_out.Origin:
+    """What the task's rows were made from."""
+    origin: holding_out.Origin = vars(task)["_origin"]
+    return origin
 
 
 def for_held_out(task: TextTask) -> "TextTask":

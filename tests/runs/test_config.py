@@ -63,7 +63,7 @@ def test_typed_flags_replace_those_of_the_file_however_each_is_written():
     assert (got.data, got.task, got.max_new_tokens) == ([], "bandit", 64)
 
 
-def test_typed_data_replaces_the_whole_list_and_its_filter(monkeypatch, capsys):
+def test_typed_data_replaces_the_whole_list_and_keeps_its_filter(monkeypatch, capsys):
     mix = {"data": ["a/b", "c/d"], "where": ["level=Level 3,Level 4"]}
     monkeypatch.setattr(config.presets, "flags_of", lambda *_: {"method": "dcpo"} | mix)
     written = "".join(f"{name} = {value}\n" for name, value in mix.items())
@@ -73,7 +73,8 @@ def test_typed_data_replaces_the_whole_list_and_its_filter(monkeypatch, capsys):
             "--where type=x": (mix["data"], ["type=x"]),
             "--data x --data y --where type=x": (["x", "y"], ["type=x"]),
             "--task bandit": ([], []),
-            "--data x": (["x"], []),
+            "--data x": (["x"], mix["where"]),
+            "--data x --where=": (["x"], [""]),
         }.items():
             got = flags(toml, f"train {words}")
             assert (got.data, got.where) == wanted

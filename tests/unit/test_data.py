@@ -213,9 +213,9 @@ def test_unusable_pairs_are_counted_and_other_responses_are_not_duplicates(save)
     }
 
 
-def test_without_a_target_any_column_but_an_id_tells_rows_apart(save):
+def test_without_a_target_any_column_but_an_unread_id_tells_rows_apart(save):
     rows = [{"prompt": "Q", "id": i, "words": words} for i, words in enumerate([5, 5, 9])]
-    assert pick(data.load(save(rows)).rows, "id") == [(0,), (2,)]
+    assert pick(tasks.from_file(save(rows), [anything]).rows, "id") == [(0,), (2,)]
 
 
 def test_copies_are_removed_before_rows_are_held_out(save):
@@ -247,7 +247,7 @@ def test_the_held_out_set_barely_moves_when_a_row_is_dropped(save):
 
 
 def test_each_source_decides_whether_it_is_a_chat(save):
-    kinds = {"raw": {"prompt": "Q"}, "asked": {"problem": "Q"}, "verl": {"prompt": [user("Q")]}}
+    kinds = {"raw": {"prompt": "Q"}, "asked": {"problem": "R"}, "verl": {"prompt": [user("S")]}}
     paths = {name: save([row], f"{name}.jsonl") for name, row in kinds.items()}
     for train, held in [("verl", "asked"), ("raw", "asked"), ("asked", "raw")]:
         task = tasks.from_file(paths[train], [anything], held_out=paths[held])
@@ -286,10 +286,33 @@ def test_only_a_built_in_rewards_settings_are_recorded():
     assert task.describe()["reward_settings"] == [None, None, {"tolerance": 0.1}]
 
 
-def test_held_out_prompts_that_are_trained_on_are_counted(save):
+def test_held_out_prompts_leave_the_training_rows_and_are_counted(save):
     held = save([{"prompt": [user("None")]}, {"prompt": [user("New")]}], "held.jsonl")
     task = tasks.from_file(save(ROWS), [anything], held_out=held)
-    assert task.notes == ["Held-out prompts that are also trained on: 1."]
+    assert [row["prompt"] for row in task.rows] == [x for x, _ in CELLS if x != "None"]
+    assert task.notes == ["Dropped 1 training row with a held-out question (row 2)."]
+
+
+def test_responses_may_be_given_to_a_task_as_messages(save):
+    call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+    for row in (
+        {"prompt": [user("Q")], "completion": [bot("A")]},
+        {"prompt": [user("Q")], "completion": [bot("A"), user("R"), bot("B")]},
+        {"prompt": [user("Q")], "completion": [bot("") | {"tool_calls": [call]}]},
+        {"prompt": [user("Q")], "chosen": [bot("A")], "rejected": [bot("B")]},
+        {"chosen": [user("Q"), bot("A")], "rejected": [user("Q"), bot("B")]},
+    ):
+        loaded = {k: x for k, x in data.load(save([row])).rows[0].items() if k[0] != "_"}
+        assert tasks.TextTask([row]).rows == [loaded]
+    with pytest.raises(InputError, match="row 1 follow different turns"):
+        tasks.TextTask([{"chosen": [user("Q"), bot("A")], "rejected": [user("R"), bot("B")]}])
+
+
+def test_a_system_message_is_recorded_as_a_chat(save):
+    rows = [{"prompt": "Q", "answer": "1"}]
+    built = tasks.TextTask(rows, system="S", name="data.jsonl").describe()
+    assert built == tasks.from_file(save(rows), system="S").describe()
+    assert built["chat"] is True
 
 
 def test_a_gold_is_required_only_by_the_maths_rewards(save):

@@ -1,12 +1,15 @@
 """Several sources as one table, and `--where`."""
 
+import functools
 import json
 from pathlib import Path
 
 import pytest
 
-from jaxrl_llm import data, tasks
+from jaxrl_llm import data, rewards, tasks
 from jaxrl_llm.cli import main
+from jaxrl_llm.data import problems
+from jaxrl_llm.data.table import load_for
 
 LEVELS = ["Level 1", "Level 3", "Level 5", "Level ?", "Level 3"]
 
@@ -40,12 +43,12 @@ def mix(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "where",
     [
-        {"level": ["Level 3", "Level 5"]},
-        "Level=Level 3, Level 5",
-        ["level=Level 3", "LEVEL=Level 5"],
+        {"level?": ["Level 3", "Level 5"]},
+        "Level?=Level 3, Level 5",
+        ["level?=Level 3", "LEVEL?=Level 5"],
     ],
 )
-def test_two_layouts_mix_and_only_the_one_with_the_column_is_filtered(mix, where):
+def test_two_layouts_mix_and_a_filter_may_spare_the_one_without_its_column(mix, where):
     table = data.load(mix, where=where)
     assert [row["prompt"] for row in table.rows] == [*map(asking, ["D0", "D1", "M1", "M2", "M4"])]
     assert answers(table) == ["10", "11", "1", "2", "4"]
@@ -93,10 +96,11 @@ def test_values_match_as_one_would_type_them(where, kept):
     ("words", "message"),
     [
         ("--where lvl=3", "lvl, but dapo.jsonl has the columns prompt, reward_model; math.jsonl"),
-        ("--where level=3", "level=3. In that column, math.jsonl has Level 1, Level 3, Level 5,"),
-        ("--where type=A,C", "no row has type=C. In that column, math.jsonl has A, B."),
-        ("other.jsonl --where type=A", "leaves no row of other.jsonl: under type it has Z"),
-        ("late.jsonl --where type=A", "late.jsonl, row 1001: it has the column type"),
+        ("--where type=A", "leaves no row of dapo.jsonl, which has no column type"),
+        ("--where level?=3", "level=3. In that column, math.jsonl has Level 1, Level 3, Level 5,"),
+        ("--where type?=A,C", "no row has type=C. In that column, math.jsonl has A, B."),
+        ("other.jsonl --where type?=A", "leaves no row of other.jsonl: under type it has Z"),
+        ("late.jsonl --where type?=A", "late.jsonl, row 1001: it has the column type"),
         ("--where level", "Write --where as COLUMN=A,B"),
         ("--where level=", "lacks a column or a value"),
         ("--prompt-column q", "and no q"),
@@ -112,13 +116,19 @@ def test_a_mix_that_cannot_be_made_is_explained(mix, capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+def test_an_empty_filter_or_one_that_spares_every_source_keeps_every_row(mix):
+    for where in ([""], "level?=3"):
+        assert answers(data.load(mix[0], where=where)) == ["10", "11"]
+
+
 def test_two_files_give_what_one_with_all_their_rows_does():
     rows = [
         {"question": q, "answer": a, "id": i}
         for i, (q, a) in enumerate(zip("ABAAB", "12132", strict=True))
     ]
-    whole = data.load(write("all.jsonl", *rows))
-    parts = data.load([write("a/x.jsonl", *rows[:2]), write("b/x.jsonl", *rows[2:])])
+    load = functools.partial(load_for, problems.columns_read([rewards.math]))
+    whole = load(write("all.jsonl", *rows))
+    parts = load([write("a/x.jsonl", *rows[:2]), write("b/x.jsonl", *rows[2:])])
     assert [x | {"_row": 0} for x in parts.rows] == [x | {"_row": 0} for x in whole.rows]
     assert (answers(parts), parts.duplicates, parts.chat) == (["1", "2", "3"], 2, True)
     assert parts.rows[-1]["_row"] == "2 of b/x.jsonl"
@@ -142,7 +152,7 @@ def test_a_split_is_for_the_folders_and_a_held_out_source_is_not_filtered(mix):
     assert answers(data.load([mix[0], "set"], split="test")) == ["10", "11", "test1", "test2"]
     task = tasks.from_file(["set"], where="level=2", held_out_split="test")
     assert [x["answer"] for x in (*task.rows, *task.held_out)] == ["train2", "test2"]
-    task = tasks.from_file(mix, where="level=Level 3", held_out="set/test.jsonl")
+    task = tasks.from_file(mix, where="level?=Level 3", held_out="set/test.jsonl")
     assert [x["answer"] for x in task.held_out] == ["test1", "test2"]
 
 

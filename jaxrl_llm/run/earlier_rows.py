@@ -1,0 +1,97 @@
+"""Resume a stored run or sweep with the rows that it had, where today's would be others.
+
+Releases up to ffd7290 took rows that differ only in ids or numbers for copies, whatever read them.
+They dropped rows with no prompt, held out whole prompts in place of questions, and trained on the
+rows that ask a held-out question. A run's place in its data, and what a method remembers of each
+prompt, mean nothing with other rows.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jaxrl_llm.data import _turns, problems
+from jaxrl_llm.data.problems import Read, Row
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.rewards.calling import ORIGINAL, RAW
+from jaxrl_llm.run.progress import Progress
+from jaxrl_llm.tasks import TextTask, holding_out
+from jaxrl_llm.tasks.holding_out import Origin
+from jaxrl_llm.tasks.text import origin_of
+
+Task = TypeVar("Task")
+
+
+def _as_loaded(rows: Sequence[Row]) -> list[Row]:
+    """Those of the rows from `data.load` that it kept in those releases."""
+    kept: dict[bytes, Row] = {}
+    for row in rows:
+        unread = ("_row",) if row.get(RAW) else ("_row", ORIGINAL)
+        content = {name: value for name, value in row.items() if name not in unread}
+        if not _turns.is_empty(row["prompt"]):
+            kept.setdefault(problems.identity(content, Read(frozenset())), row)
+    return [*kept.values()]
+
+
+def _candidates(origin: Origin) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
+    """The training rows and the held-out rows that the task may have had."""
+    if origin.count is None:
+        yield origin.rows, origin.held_out
+    sides = [
+        _as_loaded(rows) if all("_row" in row for row in rows) else rows
+        for rows in (origin.rows, origin.held_out, origin.every)
+    ]
+    rows, held_out, every = sides
+    if origin.count is None:
+        yield rows, held_out
+        return
+    held = set(sorted({_turns.problem_id(row["prompt"]) for row in every})[: origin.count])
+    yield (
+        [row for row in rows if _turns.problem_id(row["prompt"]) not in held],
+        [row for row in rows if _turns.problem_id(row["prompt"]) in held],
+    )
+
+
+def _with_stored_rows(task: TextTask, origin: Origin, digest: str) -> TextTask | None:
+    notes = [note for note in task.notes if holding_out.NOTE not in note]
+    stored = Origin((), is_stored=True)
+    for rows, held_out in _candidates(origin):
+        try:
+            found = dataclasses.replace(
+                task, rows=rows, held_out=held_out, notes=notes, _origin=stored
+            )
+        except InputError:  # so no run was started with these
+            continue
+        if found.describe()["data"] == digest:
+            return found
+    return None
+
+
+def restored(task: Task, stored: Mapping[str, Any], progress: Progress) -> Task:
+    """`task` with the rows of the run whose settings are `stored`, which are empty for a new run.
+
+    If the data itself has changed, `task` is returned as it is, for the folder's check to refuse.
+    """
+    if not isinstance(task, TextTask):
+        return task
+    origin, digest = origin_of(task), stored.get("data")
+    found: Any = None
+    if digest and (origin.refusal or task.describe()["data"] != digest):
+        found = _with_stored_rows(task, origin, digest)
+    if found is None:
+        require(not origin.refusal, str(origin.refusal))
+        return task
+    read = problems.columns_read((*task.rewards, *task.monitors), task.environment)
+    leaked = problems.overlap(found.rows, found.held_out, read)[1] if found.held_out else 0
+    message = (
+        f"This folder goes on with the rows that an earlier release gave it: {len(found.rows):,} "
+        f"to train on and {len(found.held_out):,} held out. A new run would choose them otherwise."
+    )
+    if leaked:
+        progress.warn(
+            f"{message} It trains on the questions of {leaked:,} of its held-out rows, so its "
+            "held-out scores may be too high."
+        )
+    else:
+        progress.once(f"{message} It trains on no held-out question.")
+    return found  # type: ignore[no-any-return]
