@@ -208,11 +208,13 @@ class TextTask:
 
     @functools.cached_property
     def _trial(self) -> environments.Environment | None:
-        """An instance for the first row, which shows what tools and rewards there are."""
+        """A closed instance for the first row, which shows what tools and rewards there are."""
         if self.environment is None:
             return None
         row = {"_row": 1, **self.rows[0]}
-        return environments.Environment(self.environment, row, environments.seed_of(row, 0))
+        trial = environments.Environment(self.environment, row, environments.seed_of(row, 0))
+        trial.close()
+        return trial
 
     @functools.cached_property
     def tool_schemas(self) -> list[dict[str, Any]]:
@@ -259,6 +261,7 @@ class TextTask:
         named = {name for function in functions for name in _by_name.parameters(function)}
         if self._trial:
             named |= {"seed", *calling.takes(self._trial.instance.reset, unsent)}
+            functions += (self._trial.instance.reset,)
         marks = (_columns.UNSENT, calling.REWRITTEN_NOTE)
         notes = [note for note in self.notes if not any(mark in note for mark in marks)]
         notes += _columns.unsent_notes([x for x in dict.fromkeys(unsent) if x not in named])
