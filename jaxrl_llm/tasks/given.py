@@ -36,7 +36,8 @@ def _from_first_reply(row: dict[str, Any]) -> dict[str, Any]:
 class Given(Encoded):
     """The tokenised rows of offline data. Rows that lack a response are dropped.
 
-    With `paired`, a row needs both `chosen` and `rejected`. Responses are cut to `max_new_tokens`.
+    With `paired`, a row needs both `chosen` and `rejected`. A response is cut at `max_new_tokens`,
+    or where it fills the model's context.
 
     Attributes:
         lengths: The tokens in each row's prompt and in its longest response before any cut,
@@ -64,31 +65,33 @@ class Given(Encoded):
         encoded = [self._responses_of(row) for row in self.rows]
         written = [i for i, x in enumerate(encoded) if x]
         require(written, f"Every response has {rendering.UNWRITTEN}. Use a model such as Qwen3.")
-        usable = [
-            i for i in written if not paired or encoded[i][0][:limit] != encoded[i][1][:limit]
-        ]
+        room = [min(limit, self.policy.config.context - len(x)) for x in self.tokens]
+        kept = [[x[:n] for x in sides] for sides, n in zip(encoded, room, strict=True)]
+        usable = [i for i in written if not paired or kept[i][0] != kept[i][1]]
         require(
             usable,
             f"The two sides of every pair are identical within max_new_tokens ({limit}). "
             "Raise it, or check the data.",
         )
         same = len(written) - len(usable)
-        cut = sum(len(x) > limit for i in usable for x in encoded[i])
+        cuts = [room[i] for i in usable for x in encoded[i] if len(x) > room[i]]
+        at_limit = cuts.count(limit)
         counts = {
             "Dropped {} rows that lack a response.": len(rows) - len(whole),
             "Dropped {} rows whose response is labelled false.": len(whole) - len(wanted),
             f"Dropped {{}} rows with {rendering.UNWRITTEN}.": len(encoded) - len(written),
             f"Dropped {{}} pairs whose sides are identical within max_new_tokens ({limit}).": same,
-            f"Cut {{}} responses to max_new_tokens ({limit}).": cut,
+            f"Cut {{}} responses to max_new_tokens ({limit}).": at_limit,
+            "Cut {} responses to what the model's context holds.": len(cuts) - at_limit,
         }
         self.notes += [text.format(count) for text, count in counts.items() if count]
         self.rows, self.tokens = [self.rows[i] for i in usable], [self.tokens[i] for i in usable]
-        self._given = [[np.array(x[:limit], np.int32) for x in encoded[i]] for i in usable]
+        self._given = [[np.array(x, np.int32) for x in kept[i]] for i in usable]
         self.longest = max(map(len, self.tokens))
         self.longest_response = max(len(x) for sides in self._given for x in sides)
         uncut = [max(map(len, encoded[i])) for i in usable]
         self.lengths = np.column_stack([[len(x) for x in self.tokens], uncut])
-        self._finished = np.array([[len(x) <= limit for x in encoded[i]] for i in usable])
+        self._finished = np.array([[len(x) <= room[i] for x in encoded[i]] for i in usable])
 
     def _replies(self, row: Row) -> list[str]:
         """The texts of the row's replies, in order: any earlier ones, and then each side."""
