@@ -278,7 +278,10 @@ class Tokenizer:
         return self.ids_after(start, response, raw)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A response's text, without stop and padding tokens, and cut before any stop string."""
+        """A response's text, without stop and padding tokens.
+
+        It is cut at any stop string, which stays if it closes something.
+        """
         return self.endings.text(ids)
 
     def last_tag(self, prompt: Prompt, ids: Sequence[int]) -> str | None:

@@ -52,9 +52,14 @@ def text_between(
 
 def ids_between(tokenizer: Tokenizer, reply: Sequence[int], text: str) -> list[int]:
     """The ids of a `text_between`, without the end of turn if the `reply` has its own."""
-    end = tokenizer.endings.of_turn
-    if reply and reply[-1] in tokenizer.stop_ids and text.startswith(end):
-        return tokenizer.ids_after(end, text.removeprefix(end))
+    endings = tokenizer.endings
+    for end in endings.strings[len(endings.given) :]:  # if the template ends turns with plain text
+        _, found, beyond = endings.whole_text(reply).rpartition(end)
+        if found and text.startswith(end):
+            written = end + beyond if text.startswith(end + beyond) else end
+            return tokenizer.ids_after(written, text.removeprefix(written))
+    if reply and reply[-1] in tokenizer.stop_ids and text.startswith(endings.of_turn):
+        return tokenizer.ids_after(endings.of_turn, text.removeprefix(endings.of_turn))
     return tokenizer.ids(text)
 
 

@@ -257,3 +257,32 @@ def test_parts_may_hold_words_reasoning_and_calls_under_value(save, name):
     table = data.load(save([{"messages": [asked, reply]}], name))
     assert (table.rows[0]["prompt"], table.rows[0]["completion"]) == ([user("PQ")], TRACED)
     assert (table.rows[0]["completion_tool_calls"], table.notes) == ([call("f")], [])
+
+
+@pytest.mark.parametrize(
+    ("end", "said"), [("[END]\n", "4[END]"), ("[END]\n", "4[END]\n"), ("\n\n", "4\n\nuser:")]
+)
+@pytest.mark.parametrize("stopped", [True, False])
+def test_a_turn_that_ends_with_plain_text_ends_once(tmp_path, end, said, stopped):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}END{% endfor %}"
+    header = "{% if add_generation_prompt %}assistant:{% endif %}"
+    tiny.save_tokenizer(tmp_path, template=template.replace("END", end) + header)
+    tokenizer = Tokenizer(tmp_path)
+    reply = tokenizer.ids(said if stopped else "4")
+    whole = tokenizer._inner.decode(reply + turns.between(tokenizer, reply, [user("More.")]))
+    assert whole == f"4{end}user:More.{end}assistant:"
+
+
+def test_a_given_response_is_cut_where_it_fills_the_context(model):
+    policy = model("qwen2_5")[0].replace(max_new_tokens=1000, max_prompt_tokens=2000)
+    sizes = [(2000, 100), (10, 999), (10, 1000)]
+    task = tasks.TextTask([{"prompt": "x" * p, "completion": "y" * r} for p, r in sizes])
+    given = Given(task, task.rows, policy, paired=False)
+    rollout = given.rollout(np.arange(3))
+    assert given.lengths.tolist() == [[p, r + 1] for p, r in sizes]
+    assert rollout.mask.sum(-1).ravel().tolist() == [policy.config.context - 2000, 1000, 1000]
+    assert rollout.finished.ravel().tolist() == [False, True, False]
+    assert [note for note in given.notes if note.startswith("Cut")] == [
+        "Cut 1 responses to max_new_tokens (1000).",
+        "Cut 1 responses to what the model's context holds.",
+    ]
