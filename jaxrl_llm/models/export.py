@@ -6,9 +6,9 @@ one.
 """
 
 import contextlib
+import itertools
 import json
 import math
-import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -38,6 +38,10 @@ _UNFINISHED = ".unfinished-export"
 _CONFIGS = ("config.json", peft.CONFIG)
 _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", peft.WEIGHTS)
 _METADATA = {"format": "pt"}
+_GENERATION = (
+    *("bos_token_id", "pad_token_id", "max_length", "max_new_tokens", "transformers_version"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "use_cache", "cache_implementation"),
+)
 _TOKENIZER = (
     *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
@@ -91,11 +95,8 @@ def leaves_out_vision(source: Path) -> bool:
 
 def _config(source: Path, config: Config, dtype: str) -> dict[str, Any]:
     """The language model's config. Where transformers 4 and 5 use different keys, it has both."""
-    content = families.text_config(_source_config(source))
-    rope = families.of(content).rope_keys(content, config)
-    for key in ("transformers_weights", "rope_scaling"):
-        content.pop(key, None)
-    content |= rope
+    content = families.for_export(_source_config(source))
+    content.pop("transformers_weights", None)
     if config.experts:
         content["num_experts"] = config.experts
     return content | {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": config.tied}
@@ -104,12 +105,13 @@ def _config(source: Path, config: Config, dtype: str) -> dict[str, Any]:
 def _write_generation_config(folder: Path, source: Path, stop_ids: Sequence[int]) -> None:
     """The source's generation settings, with every token that ends a response here.
 
-    Stop strings are left out, since with them `generate` fails unless it is given a tokenizer.
+    Penalties and banned tokens are left out: training used none, and they change even a greedy
+    response. So are stop strings, with which `generate` fails unless it is given a tokenizer.
     """
     base = peft.base_folder(source)
     if (base / "generation_config.json").is_file():
         content = hub.read_json(base / "generation_config.json")
-        content.pop("_from_model_config", None)  # or transformers may go back to config.json's
+        content = {name: x for name, x in content.items() if name in _GENERATION}
     else:
         config = families.text_config(_source_config(source))
         content = {name: config.get(name) for name in ("bos_token_id", "pad_token_id")}
@@ -162,32 +164,36 @@ def _write_weights(
         _write_json(output.local / "model.safetensors.index.json", index)
 
 
-def _layers_prefix(source: Path) -> str:
-    """What the layers' names start with, in the base that PEFT will load."""
+def _layer_prefixes(source: Path) -> set[str]:
+    """What the layers' names start with, in each class that the base may be loaded as.
+
+    TRL and vLLM load the whole of a model that reads images, and `AutoModelForCausalLM` may load
+    its language model alone. Each skips an adapter's tensors unless they have its own names.
+    """
     settings = _source_config(source)
     multimodal = families.of(settings).multimodal_of(settings)
-    return multimodal.causal_lm_prefix if multimodal else "model."
+    return {"model.language_model.", multimodal.causal_lm_prefix} if multimodal else {"model."}
 
 
-def _adapter_config(config: Config, adapters: Adapters, prefix: str) -> dict[str, Any]:
+def _adapter_config(config: Config, adapters: Adapters, prefixes: set[str]) -> dict[str, Any]:
     names = sorted({x.module.rpartition(".")[2] for x in lora.projections(config).values()})
     # A vision tower has modules of the same names.
-    pattern = rf"{re.escape(prefix)}layers\..*\.({'|'.join(names)})"
+    pattern = rf"model\.(language_model\.)?layers\..*\.({'|'.join(names)})"
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapters.base,
         "r": lora.rank_of(adapters.params),
         "lora_alpha": adapters.alpha,
-        "target_modules": names if prefix == "model." else pattern,
+        "target_modules": names if prefixes == {"model."} else pattern,
     }
 
 
 def _adapter_tensors(
-    config: Config, adapters: Adapters, prefix: str
+    config: Config, adapters: Adapters, prefixes: set[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     for module, pair in adapters.by_module(config).items():
-        for name, x in zip("AB", pair, strict=True):
+        for prefix, (name, x) in itertools.product(prefixes, zip("AB", pair, strict=True)):
             yield f"base_model.model.{prefix}{module.removeprefix('model.')}.lora_{name}.weight", x
 
 
@@ -247,9 +253,9 @@ def write(
             f"These adapters belong on top of the {'run' if is_run else 'adapter'} "
             f"{adapters.base}, which PEFT cannot load as a base. Export the merged model.",
         )
-        prefix = _layers_prefix(source)
-        named = _adapter_tensors(config, adapters, prefix)
-        last = peft.CONFIG, _adapter_config(config, adapters, prefix)
+        prefixes = _layer_prefixes(source)
+        named = _adapter_tensors(config, adapters, prefixes)
+        last = peft.CONFIG, _adapter_config(config, adapters, prefixes)
     else:
         named = _tensors(config, read, adapters)
         last = "config.json", _config(source, config, dtype)

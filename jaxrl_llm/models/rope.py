@@ -52,6 +52,15 @@ class Rope:
         bands = original, rope["low_freq_factor"], rope["high_freq_factor"]
         return cls(theta, rope["factor"], bands)
 
+    def to_hugging_face(self) -> dict[str, Any]:
+        """The `rope_parameters` that describe these settings and no others."""
+        keys: dict[str, Any] = {"rope_type": "default", "rope_theta": self.theta}
+        if self.bands:
+            names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+            keys |= dict(zip(names, self.bands, strict=True))
+            return keys | {"rope_type": "llama3", "factor": self.factor}
+        return keys if self.factor == 1 else keys | {"rope_type": "linear", "factor": self.factor}
+
     def _unstretched(self, frequency: np.ndarray) -> np.ndarray:
         """The share of each frequency, from 0 to 1, that `factor` leaves alone."""
         if not self.bands:
@@ -84,6 +93,25 @@ class Yarn(Rope):
     beta_slow: float
     truncate: bool  # whether the ramp is widened to start and end at whole indices
 
+    def to_hugging_face(self) -> dict[str, Any]:
+        """The `rope_parameters` that give these angles and this scale, in any engine."""
+        keys = {
+            "rope_type": "yarn",
+            "rope_theta": self.theta,
+            "factor": self.factor,
+            "original_max_position_embeddings": int(self.original_context),
+            "beta_fast": self.beta_fast,
+            "beta_slow": self.beta_slow,
+        }
+        if not self.truncate:
+            keys["truncate"] = False
+        usual = 1 + _growth(self.factor)
+        if self.attention_factor != usual:
+            # SGLang and older vLLMs read only the second, as a factor on the usual scale.
+            keys["attention_factor"] = self.attention_factor
+            keys["attn_factor"] = self.attention_factor / usual
+        return keys
+
     def _unstretched(self, frequency: np.ndarray) -> np.ndarray:
         count = len(frequency)
         start, end = (
@@ -100,6 +128,10 @@ class Yarn(Rope):
         """The cosines and sines, times `attention_factor`."""
         cos, sin = super().rotation(positions, head_dim)
         return self.attention_factor * cos, self.attention_factor * sin
+
+
+def _growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1))
 
 
 def _read_yarn(theta: float, rope: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn:
@@ -123,7 +155,7 @@ def _read_yarn(theta: float, rope: Mapping[str, Any], config: Mapping[str, Any])
     fast, slow, mscale, mscale_all_dim = (
         number(name, rope.get(name) or None, default) for name, default in defaults.items()
     )
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = _growth(factor)
     scale = 1 + growth
     if mscale and mscale_all_dim:
         scale = (1 + mscale * growth) / (1 + mscale_all_dim * growth)

@@ -86,6 +86,28 @@ def test_an_export_has_our_logits_in_both_config_layouts(tmp_path, kind, changes
     ] == policy.tokenizer.encode(ASK)
 
 
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_an_export_has_no_key_that_training_ignored_and_a_server_applies(tmp_path, scale):
+    rope = YARN | {"extrapolation_factor": 0.5, "attention_factor": scale}
+    ignored = {"sliding_window": 4, "dual_chunk_attention_config": {"chunk_size": 8}}
+    model = tiny.save_model(tmp_path, "llama", rope_parameters=rope, **ignored)
+    tiny.save_tokenizer(tmp_path)
+    asked = {"repetition_penalty": 1.3, "do_sample": True, "temperature": 0.7}
+    (tmp_path / "generation_config.json").write_text(json.dumps(asked))
+    policies.language_model(tmp_path).export(tmp_path / "out")
+    assert_close(theirs(load(tmp_path / "out")), theirs(model))
+
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert not ignored.keys() & config.keys()
+    usual = 1 + 0.1 * np.log(32)
+    for written in config["rope_parameters"], config["rope_scaling"]:
+        assert "extrapolation_factor" not in written
+        assert_close(usual * written.get("attn_factor", 1), scale or usual)
+    generation = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert generation.repetition_penalty in (None, 1)
+    assert generation.temperature == 0.7
+
+
 @pytest.mark.parametrize("rank", [None, 2])
 def test_a_run_exports_and_loads_as_a_model(model_folder, tmp_path, monkeypatch, capsys, rank):
     import peft

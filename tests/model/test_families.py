@@ -183,7 +183,7 @@ def save_multimodal(folder, kind):
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
 def test_a_multimodal_checkpoint_and_its_adapters_load_and_export_as_text(kind, tmp_path):
-    from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+    from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
     model = save_multimodal(tmp_path / "base", kind)
     file = tmp_path / "base" / "model.safetensors"
@@ -203,11 +203,29 @@ def test_a_multimodal_checkpoint_and_its_adapters_load_and_export_as_text(kind, 
     ours.export(tmp_path / "ours", adapter=True)
     in_peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
     assert_close(their_logits(in_peft), logits(ours), 1e-4)
+    as_in_trl = getattr(transformers, type(model).__name__).from_pretrained(tmp_path / "base")
+    as_in_trl = PeftModel.from_pretrained(as_in_trl, tmp_path / "ours")
+    assert_close(their_logits(as_in_trl), logits(ours), 1e-4)
+    assert_close(logits(policies.language_model(tmp_path / "ours")), logits(ours), 1e-4)
 
     model.name_or_path = str(tmp_path / "base")
     theirs = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
     theirs.save_pretrained(tmp_path / "theirs")
     assert_close(logits(policies.language_model(tmp_path / "theirs")), their_logits(theirs), 1e-4)
+
+
+def test_a_mistral_that_transformers_saves_again_as_ministral_loads_and_exports(tmp_path):
+    types = ["full_attention", "sliding_attention"]
+    tiny.save_model(tmp_path / "first", "mistral", sliding_window=5, layer_types=types, head_dim=8)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    model.save_pretrained(tmp_path)
+    tiny.save_tokenizer(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "ministral"
+    policy = policies.language_model(tmp_path)
+    assert_close(logits(policy), their_logits(model), 1e-4)
+    policy.export(tmp_path / "out")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close(their_logits(exported), their_logits(model), 1e-4)
 
 
 WINDOW = AttentionLayer(tiny.CONFIG.rope, 5)

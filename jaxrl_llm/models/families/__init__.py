@@ -17,6 +17,7 @@ FAMILIES = (
     gemma3.GEMMA3,
     llama.LLAMA,
     llama.MISTRAL,
+    llama.MINISTRAL,
     smollm3.SMOLLM3,
 )
 
@@ -48,6 +49,19 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         "model_type": family.model_type,
         "architectures": [multimodal.text_class],
     }
+
+
+def for_export(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`text_config` with only the keys that the family reads or transformers declares.
+
+    Any other played no part in training, and a server might act on it. vLLM does so on a Llama's
+    `sliding_window`, for example.
+    """
+    family, given = of(config), text_config(config)
+    settings = Settings(given, family.defaults)
+    rope = family.rope_keys(given, family.read(settings))
+    dropped = unknown_keys.undeclared(family.model_type, settings.unread()) | {"rope_scaling"}
+    return {key: value for key, value in given.items() if key not in dropped} | rope
 
 
 def read(config: Mapping[str, Any]) -> Config:

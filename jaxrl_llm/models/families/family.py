@@ -58,14 +58,17 @@ class Multimodal(NamedTuple):
 
     model_type: str  # the `model_type` of the whole checkpoint
     text_class: str  # transformers' class for the language model alone
-    # The prefix of the layers' names when AutoModelForCausalLM loads the checkpoint. An exported
-    # PEFT adapter must use the same names.
+    # The prefix of the layers' names when AutoModelForCausalLM loads the checkpoint.
     causal_lm_prefix: str = "model."
 
 
 def usual_rope_keys(config: Mapping[str, Any], c: Config) -> dict[str, Any]:
     """The RoPE keys for an exported `config.json`, in the forms of both transformers 4 and 5."""
-    rope = parameters_of(config) | {"rope_theta": c.rope.theta}
+    rope = c.rope.to_hugging_face()
+    if c.rotated_share != 1 or "partial_rotary_factor" in parameters_of(config):
+        rope["partial_rotary_factor"] = c.rotated_share
+    # Qwen3.5's axes for images, which do nothing to text.
+    rope |= {key: x for key, x in parameters_of(config).items() if key.startswith("mrope_")}
     keys = {"rope_parameters": rope, "rope_theta": c.rope.theta}
     if rope["rope_type"] != "default":
         keys["rope_scaling"] = rope

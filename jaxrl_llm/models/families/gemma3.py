@@ -45,13 +45,14 @@ def _rope_parameters(s: Mapping[str, Any], layer_type: str) -> dict[str, Any]:
     return parameters_of({"rope_parameters": rope, "rope_scaling": scaling})
 
 
+def _rope(s: Mapping[str, Any], layer_type: str, context: int) -> Rope:
+    rope = _rope_parameters(s, layer_type)
+    return Rope.from_hugging_face({"max_position_embeddings": context, "rope_parameters": rope})
+
+
 def _read(s: Settings) -> Config:
     s.must_be("hidden_activation", "gelu_pytorch_tanh")
-    context = {"max_position_embeddings": s["max_position_embeddings"]}
-    far, near = (
-        Rope.from_hugging_face(context | {"rope_parameters": _rope_parameters(s, layer_type)})
-        for layer_type in (FULL, SLIDING)
-    )
+    far, near = (_rope(s, x, s["max_position_embeddings"]) for x in (FULL, SLIDING))
     c = family.like_llama(
         s,
         rope=far,
@@ -70,7 +71,7 @@ def _read(s: Settings) -> Config:
 
 
 def _rope_keys(config: Mapping[str, Any], c: Config) -> dict[str, Any]:
-    ropes = {layer_type: _rope_parameters(config, layer_type) for layer_type in _THETAS}
+    ropes = {x: _rope(config, x, c.context).to_hugging_face() for x in _THETAS}
     keys = {key: ropes[layer_type]["rope_theta"] for layer_type, (key, _) in _THETAS.items()}
     if ropes[FULL]["rope_type"] != "default":
         keys["rope_scaling"] = ropes[FULL]

@@ -11,4 +11,7 @@ def _mistral(s: Settings) -> Config:
 
 
 LLAMA = Family("Llama", "llama", family.like_llama)
-MISTRAL = Family("Mistral", "mistral", _mistral, {"num_key_value_heads": 8, "sliding_window": 4096})
+_DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096}
+MISTRAL = Family("Mistral", "mistral", _mistral, _DEFAULTS)
+# What transformers calls a Mistral whose config lists `layer_types`, when it saves it again.
+MINISTRAL = Family("Ministral", "ministral", _mistral, _DEFAULTS)

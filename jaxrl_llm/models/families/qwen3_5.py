@@ -27,7 +27,7 @@ def _dense(s: Settings, **own: Any) -> Config:
     Its RoPE has three axes of positions, for images and video. For text all three are equal, which
     makes it ordinary RoPE.
     """
-    s.ignore("partial_rotary_factor")
+    s.ignore("partial_rotary_factor", "mamba_ssm_dtype")  # by which vLLM keeps a float32 state too
     s.must_be("attn_output_gate", True)
     s.must_be("output_gate_type", "swish")
     delta = DeltaLayer(

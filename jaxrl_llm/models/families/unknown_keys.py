@@ -42,6 +42,13 @@ def refuse_features(config: Mapping[str, Any]) -> None:
         )
 
 
+def undeclared(model_type: str, unread: Mapping[str, Any]) -> set[str]:
+    """The `unread` keys that transformers' config class for `model_type` does not declare."""
+    from transformers import CONFIG_MAPPING
+
+    return unread.keys() - _CHANGE_NO_LOGIT - CONFIG_MAPPING[model_type]().to_dict().keys()
+
+
 def refuse_unread(model_type: str, unread: Mapping[str, Any]) -> None:
     """Refuse a key that the family did not read, if transformers would act on it.
 
