@@ -1,19 +1,29 @@
 """What usually goes wrong in a run, found in its logs. Each warning says what to try."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jaxrl_llm.report.logs import Logs
 
+_DEVICE_TASKS = ("Bandit", "Questions", "Reacher", "RunningSum")
+
+
+def _learns_from_ties(run: Logs, tied: float) -> bool:
+    """Whether a teacher grades the tokens, or tied groups were given advantages."""
+    used = run.recent("utilisation")  # the share of responses with an advantage
+    return "kl_teacher" in run.metrics or bool(used.size and used.mean() > 1.01 - tied)
+
 
 def _tied(run: Logs) -> Iterator[str]:
     tied = run.recent("tied_groups")
-    if run.settings.get("group") != 1 and tied.size and tied.mean() >= 0.9:
+    if run.settings.get("group") == 1 or not tied.size:
+        return
+    if tied.mean() >= 0.9 and not _learns_from_ties(run, tied.mean()):
         yield (
-            f"{tied.mean():.0%} of groups were tied in the last {tied.size} step(s), and comparing "
-            "equal rewards teaches nothing. Read the completions to check the reward. Then try "
+            f"{tied.mean():.0%} of groups were tied in the last {tied.size} step(s), and got "
+            "no advantage. Read the completions to check the reward. Then try "
             "harder prompts if all are right, easier ones if all are wrong, or a larger group."
         )
 
@@ -65,28 +75,6 @@ def _dominated(run: Logs) -> Iterator[str]:
             )
 
 
-def _idle_clipping(run: Logs) -> Iterator[str]:
-    # Every method logs clip_fraction. Those that clip split it up, or else have a bound to set.
-    clips = "eps_high" in run.settings or any(x.startswith("clip_fraction/") for x in run.metrics)
-    clipped = run.known("clip_fraction")
-    if clips and clipped.size and not clipped.any():
-        parts = min(run.settings.get("minibatches", 1), run.settings.get("prompts", 1))
-        yield "Clipping never acted, so its bounds made no difference to this run. " + (
-            "With one update per rollout it cannot: raise minibatches or epochs to study it."
-            if parts * run.settings.get("epochs", 1) == 1
-            else "To study it, raise lr or epochs, or narrow the bounds."
-        )
-
-
-def _idle_history(run: Logs) -> Iterator[str]:
-    visits = run.known("sas/max_visits")
-    if visits.size and visits.max() <= 1:
-        yield (
-            "The advantage's history never acted, because no prompt was visited twice. "
-            "Train for longer or on fewer rows to study it."
-        )
-
-
 def _skipped(run: Logs) -> Iterator[str]:
     if count := run.known("skipped_updates").sum():
         first = run.metrics["step"][np.argmax(run.metrics["skipped_updates"] > 0)]
@@ -96,8 +84,16 @@ def _skipped(run: Logs) -> Iterator[str]:
         )
 
 
+def _share_out_rows(run: Logs) -> bool:
+    """Whether rewards seem to pass over each other's rows: each misses only whole groups."""
+    means = [run.known(f"objective/{name}/mean") for name in reward_names(run)]
+    in_part = run.known("missing_rewards") % run.settings.get("group", 1)
+    each_step_has_one = np.isfinite(run.metrics.get("reward", np.nan)).all()
+    return bool(means and all(map(len, means)) and each_step_has_one and not in_part.any())
+
+
 def _missing(run: Logs) -> Iterator[str]:
-    if count := run.known("missing_rewards").sum():
+    if (count := run.known("missing_rewards").sum()) and not _share_out_rows(run):
         yield (
             f"{count:,.0f} reward(s) were missing (None, NaN or a missing gold answer) and "
             "gave no signal. Unless a reward is meant to pass over some rows, check it and the "
@@ -110,8 +106,25 @@ def reward_names(run: Logs) -> list[str]:
     return [found[1] for x in run.metrics if (found := re.fullmatch("objective/(.+)/tied", x))]
 
 
+def _found(run: Logs, *of_sampling: Callable[[Logs], Iterator[str]]) -> list[str]:
+    checks = (_skipped, _missing, *(() if run.settings.get("offline") else of_sampling))
+    return [warning for check in checks for warning in check(run)]
+
+
 def warnings(run: Logs) -> list[str]:
     """A few sentences on each thing that looks wrong: what was seen, and what to try."""
-    sampling = _tied, _truncated, _collapsed, _dominated, _idle_clipping, _idle_history
-    checks = (_skipped, _missing, *(() if run.settings.get("offline") else sampling))
-    return [warning for check in checks for warning in check(run)]
+    return _found(run, _tied, _truncated, _collapsed, _dominated)
+
+
+def to_act_on(run: Logs) -> list[str]:
+    """The warnings that a run prints as it ends. The others are only on its page.
+
+    Ties and a low entropy are how a run that has learnt its task looks. A built-in task's length
+    limit and unequal rewards are part of what it is there to show.
+    """
+    reward = run.known("reward")
+    has_learnt = reward.size and run.recent("reward").mean() > reward[:5].mean()
+    checks = [] if has_learnt else [_tied]
+    if run.settings.get("task") in _DEVICE_TASKS or run.settings.get("rewards") == ["right_sum"]:
+        return _found(run, *checks)
+    return _found(run, *checks, _truncated, *([] if has_learnt else [_collapsed]), _dominated)

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_llm import _by_name
+from jaxrl_llm import _by_name, methods
 from jaxrl_llm._stats import is_zero
 from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.errors import InputError, require, require_counts, require_seed
@@ -21,6 +21,7 @@ from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.setup import Needs, Setup
 from jaxrl_llm.step.sizes import ceil_div, training_devices
 from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks.sums import right_sum
 
 MAX_PROMPTS, MAX_RESPONSES = 100_000, 1_000_000  # in one step
 MAX_LAG = 1000
@@ -224,19 +225,34 @@ def check_schedule(task: Any, schedule: Schedule, seed: int, track: Sequence[str
             continue
 
 
+def _has_default_clipping(method: Method) -> bool:
+    """Whether this is a built-in method, with its own bounds and its own number of updates."""
+    if method.name.replace("-", "_") not in methods.__all__:
+        return False
+    usual = methods.named(method.name)()
+    for name, default in usual.hyperparameters.items():
+        value = method.hyperparameters.get(name)
+        is_same = type(value) is type(default) and value == default  # a swept one is an array
+        if (name.startswith("eps_") or "clip" in name) and not is_same:
+            return False
+    return method.minibatches * method.epochs == usual.minibatches * usual.epochs == 1
+
+
 def idle_parts(setup: Setup, steps: int) -> list[str]:
-    """Notes on parts of the method that cannot act in this run."""
+    """Notes on what the user has asked of the method and cannot act in this run."""
     method, needs, size = setup.method, setup.needs, setup.num_prompts
     notes = []
     updates = min(method.minibatches, method.prompts) * method.epochs
     is_from_sampler = is_stale(method) and method.importance_cap is None and not method.rescore
-    if updates == 1 and "old_logp" in method.loss.inputs and not is_from_sampler:
+    is_idle = updates == 1 and "old_logp" in method.loss.inputs and not is_from_sampler
+    if is_idle and not _has_default_clipping(method):
         notes.append(
             "Note: with one update per rollout the ratio is 1 up to rounding, so clipping cannot "
             "act. Raise minibatches or epochs to study it."
         )
     drawn = steps * method.prompts * method.sampling_rounds
-    if isinstance(method.advantage, Stateful) and drawn <= size:
+    is_quick_start = setup.reward_names == (right_sum.__name__,)
+    if isinstance(method.advantage, Stateful) and drawn <= size and not is_quick_start:
         notes.append(
             f"Note: this run draws at most {drawn} of {size} prompts and so repeats none; the "
             "advantage's history cannot act. Train for longer or on fewer rows to study it."

@@ -15,6 +15,8 @@ from tiny import ONE, FirstToken, assert_close, untimed
 
 from jaxrl_llm import InputError, Method, advantages, clipping, losses, methods, train
 from jaxrl_llm._outputs import held
+from jaxrl_llm.run import checks
+from jaxrl_llm.step.setup import Setup
 
 ALWAYS_LOGGED = {
     *("step", "reward", "loss", "grad_norm", "step_seconds", "length", "truncated", "entropy"),
@@ -105,6 +107,17 @@ def test_idle_parts_and_skipped_updates_are_reported(capsys):
     said = capsys.readouterr().err
     assert "skipped 6 update(s) with a non-finite gradient" in said
     assert "cannot act" not in said
+
+
+def test_no_built_in_method_has_a_note_on_its_defaults():
+    def notes(method, steps=20):
+        setup = Setup.of(method, None, num_prompts=2000, reward_names=("right_sum",))
+        return checks.idle_parts(setup, steps)
+
+    assert not [note for name in methods.__all__ for note in notes(getattr(methods, name)())]
+    assert not notes(methods.grpo(kl_coef=0, lr=0.1))
+    for asked in methods.grpo(eps_high=0.3), methods.dapo(minibatches=1):
+        assert "clipping cannot act" in notes(asked)[0]
 
 
 def test_a_longer_run_in_the_same_folder_equals_an_unbroken_one(tmp_path):

@@ -14,6 +14,7 @@ from tiny import ONE
 
 from jaxrl_llm import InputError, advantages, diagnostics, report, tasks, train
 from jaxrl_llm.cli.report import Report
+from jaxrl_llm.report import logs, run_warnings
 from jaxrl_llm.run import trackers
 
 SETTINGS = {"kind": "run", "method": "mine", "task": "sums", "steps": 20, "prompts": 4, "group": 8}
@@ -190,8 +191,6 @@ def test_bad_input_is_named(file, content, words, message, tmp_path, monkeypatch
         ("truncated", 0.75, [1] * 15 + [0.5] * 5, "75% of completions were truncated"),
         ("entropy", [2] * 9 + [0.1] * 11, [2] * 9 + [0.3] * 11, "collapsed from 2 to 0.1"),
         ("entropy", [2] * 9 + [0] * 11, [-1] * 9 + [-2] * 11, "collapsed from 2 to 0"),
-        ("clip_fraction", 0, [0.01] + [0] * 19, "Clipping never acted"),
-        ("sas/max_visits", 1, [1] * 19 + [2], "history never acted"),
         ("skipped_updates", [0] * 18 + [1, 2], 0, "3 update.*first in step 19"),
         ("missing_rewards", 2, 0, "40 reward.* missing"),
     ],
@@ -204,9 +203,33 @@ def test_a_warning_fires_only_on_its_symptom(name, bad, fine, message, tmp_path)
         assert report.warnings(make(tmp_path, {name: quiet}, {"eps_high": 0.2})) == []
 
 
-def test_groups_of_one_and_methods_without_clipping_get_no_warning(tmp_path):
-    assert not said(make(tmp_path, {"tied_groups": 1, "clip_fraction": 0}, {"group": 1}))
-    assert "Clipping" in said(make(tmp_path, {"clip_fraction": 0, "clip_fraction/q_over_0.5": 0}))
+def printed(folder):
+    return run_warnings.to_act_on(logs.read(folder))
+
+
+def test_ties_are_no_fault_if_the_method_learns_from_them(tmp_path):
+    tied = {"tied_groups": 0.95, "clip_fraction": 0, "sas/max_visits": 1}
+    assert not said(make(tmp_path, tied, {"group": 1, "eps_high": 0.2}))
+    assert not said(make(tmp_path, tied | {"utilisation": 0.5}))
+    assert not said(make(tmp_path, tied | {"kl_teacher": 0.1, "utilisation": 0.05}))
+    assert "tied" in said(make(tmp_path, tied | {"utilisation": 0.05}))
+
+
+def test_a_run_that_has_learnt_prints_nothing_about_ties_and_entropy(tmp_path):
+    settled = {"tied_groups": [0.5] * 10 + [1] * 10, "entropy": [2] * 10 + [0.1] * 10}
+    assert not printed(make(tmp_path, settled | {"reward": [0.1] * 10 + [1] * 10}))
+    assert len(printed(make(tmp_path, settled | {"reward": [0.1, None] * 5 + [0] * 10}))) == 2
+    assert printed(make(tmp_path, {"truncated": 0.8}))
+    assert not printed(make(tmp_path, {"truncated": 0.8}, tasks.arithmetic().describe()))
+
+
+def test_rewards_that_share_out_the_rows_are_not_called_missing(tmp_path):
+    metrics = {"missing_rewards": 32, "reward": 0.5}
+    for name, means in ("a", [0.5, None] * 10), ("b", 0.5):
+        metrics |= {f"objective/{name}/{x}": means for x in ("mean", "std", "tied")}
+    assert not said(make(tmp_path, metrics))
+    for fault in {"missing_rewards": 33}, {"objective/a/mean": None}, {"reward": [1, None] * 10}:
+        assert "missing" in said(make(tmp_path, metrics | fault))
 
 
 @pytest.mark.parametrize(
@@ -238,12 +261,12 @@ def real(method, task, out, **options):
     return train(method, task.policy(), task, mesh=ONE, progress=False, out=out, **options).out
 
 
-def test_grpo_on_the_bandit_is_dominated_and_never_clips(tmp_path):
+def test_grpo_on_the_bandit_is_dominated_which_only_the_page_says(tmp_path):
     run = real("grpo", tasks.bandit(), tmp_path, steps=60, lr=0.03, kl_coef=0, checkpoint_every=60)
-    entropy, dominated, clipping = report.warnings(run)
+    entropy, dominated = report.warnings(run)
     assert "Entropy collapsed from 3." in entropy
     assert re.search("'r1'.* dominates .*'r2'.*'r3'", dominated)
-    assert "With one update per rollout" in clipping
+    assert not printed(run)
     assert {"objective/r3/mean", "monitor/expected_reward"} < set(Page(run).charts)
     assert "dominates" in (run / "report.html").read_text("utf-8")
 
@@ -251,10 +274,8 @@ def test_grpo_on_the_bandit_is_dominated_and_never_clips(tmp_path):
 def test_dcpo_is_warned_on_hopeless_questions_and_not_on_fair_ones(tmp_path):
     options = {"lr": 0.3, "epochs": 4, "warmup_steps": 0, "checkpoint_every": 20}
     hopeless = real("dcpo", tasks.questions(success=[0]), tmp_path / "a", steps=10, **options)
-    tied, clipping, history = report.warnings(hopeless)
+    (tied,) = printed(hopeless)
     assert "100% of groups were tied" in tied
-    assert "narrow the bounds" in clipping
-    assert "history never acted" in history
     assert not said(real("dcpo", tasks.questions(), tmp_path / "b", steps=20, **options))
 
 
