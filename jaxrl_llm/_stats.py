@@ -52,9 +52,28 @@ def response_means(x: Array, mask: Array) -> Array:
     return divide(jnp.where(mask, x, 0).sum(-1), mask.sum(-1))
 
 
+def unit_of(x: Array, axis: int | None = None) -> Array:
+    """What to divide `x` by, so that a sum of its squares along `axis` does not overflow float32.
+
+    It is 1 unless an entry is above 3e14, and then a power of 2, so dividing rounds nothing.
+    """
+    is_huge = (jnp.abs(x) > 2.0**48).any(axis, keepdims=axis is not None)
+    return jnp.where(is_huge, 2.0**80, 1.0)
+
+
 def known_mean(x: Array) -> Array:
-    """The mean of the entries of `x` that are not missing."""
-    return masked_mean(x, ~jnp.isnan(x))
+    """The mean of the entries of `x` that are not missing; NaN if all are."""
+    known, unit = ~jnp.isnan(x), unit_of(x)
+    return jnp.where(known.any(), masked_mean(x / unit, known) * unit, jnp.nan)
+
+
+def global_norm(tree: Any) -> Array:
+    """The norm of all the numbers in `tree`, even if its square is too large for float32."""
+
+    def norm(unit: float) -> Array:
+        return unit * jnp.sqrt(sum(jnp.square(x / unit).sum() for x in jax.tree.leaves(tree)))
+
+    return jnp.where(jnp.isinf(plain := norm(1.0)), norm(2.0**80), plain)
 
 
 def objectives_first(rewards: Any) -> Array:
@@ -73,13 +92,15 @@ class Moments(NamedTuple):
     Attributes:
         centred: The entries minus their mean, with 0 for a missing entry.
         mean: The mean of the entries that are not missing.
-        variance: Their variance.
+        variance: Their variance, which is infinite if it is too large for float32.
+        std: Their standard deviation, which is right even then.
         known: How many entries are not missing.
     """
 
     centred: Array
     mean: Array
     variance: Array
+    std: Array
     known: Array
 
 
@@ -88,7 +109,8 @@ def moments(x: Array, ddof: Number = 1) -> Moments:
 
     The variance of n entries divides by `n - ddof`. A row of equal entries centres to exactly 0.
     """
-    known = ~jnp.isnan(x)
+    known, unit = ~jnp.isnan(x), unit_of(x, -1)
+    x = x / unit
     count = known.sum(-1, keepdims=True)
     high = jnp.max(x, -1, keepdims=True, where=known, initial=-jnp.inf)
     low = jnp.min(x, -1, keepdims=True, where=known, initial=jnp.inf)
@@ -96,7 +118,9 @@ def moments(x: Array, ddof: Number = 1) -> Moments:
     # tiny standard deviation would turn that error into a large advantage, so use the number.
     mean = jnp.where(high == low, high, divide(jnp.sum(x, -1, keepdims=True, where=known), count))
     centred = jnp.where(known, x - mean, 0)
-    return Moments(centred, mean, divide((centred**2).sum(-1, keepdims=True), count - ddof), count)
+    variance = divide((centred**2).sum(-1, keepdims=True), count - ddof)
+    std = jnp.sqrt(variance) * unit
+    return Moments(centred * unit, mean * unit, jnp.where(unit > 1, std**2, variance), std, count)
 
 
 def group_moments(rewards: Array, ddof: Number = 1) -> Moments:

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import Number, constant, divide, group_moments, objectives_first
+from jaxrl_llm._stats import Number, constant, divide, group_moments, objectives_first, unit_of
 from jaxrl_llm.advantages.shaping import total
 from jaxrl_llm.errors import require
 
 
 def _standardise(rewards: Array, ddof: Number, eps: Number) -> Array:
     """`(R - mean) / (std + eps)` along the last axis. A tied group gives exactly 0."""
-    group = group_moments(rewards, ddof)
-    return divide(group.centred, jnp.sqrt(group.variance) + eps)
+    unit = unit_of(rewards, -1)
+    group = group_moments(rewards / unit, ddof)
+    return divide(group.centred, group.std + eps / unit)
 
 
 def reinforce(rewards: ArrayLike) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import Number, divide, group_moments
+from jaxrl_llm._stats import Number, divide, group_moments, unit_of
 from jaxrl_llm.advantages.shaping import total
 from jaxrl_llm.errors import require
 
@@ -33,7 +33,8 @@ class History(NamedTuple):
     Attributes:
         visits: `[N]`, how many groups of responses have been seen for each prompt.
         mean: `[N]`, the mean reward over those visits, or over the window if there is one.
-        variance: `[N]`, the pooled variance of the rewards over the same visits.
+        variance: `[N]`, the pooled variance of the rewards over the same visits. With rewards
+            above 3e14 it may not fit in float32, and minus the standard deviation stands for it.
         recent: `[N, max_window, 2]`, the group mean and variance of each of the latest visits,
             newest first. It is None if there is no window.
     """
@@ -43,12 +44,38 @@ class History(NamedTuple):
     variance: Array
     recent: Array | None
 
+    @property
+    def std(self) -> Array:
+        """`[N]`, the pooled standard deviation."""
+        return _std(self.variance)
+
+
+def _std(stored: Array) -> Array:
+    return jnp.where(stored < 0, -stored, jnp.sqrt(jnp.abs(stored)))
+
+
+def _variance_in(unit: Array, stored: Array) -> Array:
+    """A variance of the history, as that of the rewards divided by `unit`."""
+    return jnp.where((unit > 1) | (stored < 0), (_std(stored) / unit) ** 2, stored)
+
+
+def _to_store(unit: Array, variance: Array) -> Array:
+    """Undo `_variance_in`."""
+    return jnp.where(unit > 1, -jnp.sqrt(variance) * unit, variance)
+
+
+def _standardised(centred: Array, std: Array) -> Array:
+    unit = unit_of(std)  # XLA may multiply by 1 / std, which underflows
+    return divide(centred / unit, std / unit)
+
 
 def _pool_all(past: History, mean: Array, variance: Array) -> History:
     """Add a group's mean and variance to one prompt's statistics over all its visits."""
-    i, shift = past.visits + 1, mean - past.mean
-    pooled = ((i - 1) * past.variance + variance + (i - 1) / i * shift**2) / i
-    return History(i, past.mean + shift / i, pooled, None)
+    unit = unit_of(jnp.stack([mean, _std(variance), past.mean, past.std]))
+    i, shift = past.visits + 1, mean / unit - past.mean / unit
+    earlier, own = _variance_in(unit, past.variance), _variance_in(unit, variance)
+    pooled = ((i - 1) * earlier + own + (i - 1) / i * shift**2) / i
+    return History(i, past.mean + shift / i * unit, _to_store(unit, pooled), None)
 
 
 def _pool_recent(past: History, mean: Array, variance: Array, window: Number) -> History:
@@ -56,10 +83,12 @@ def _pool_recent(past: History, mean: Array, variance: Array, window: Number) ->
     assert past.recent is not None
     recent = jnp.concatenate([jnp.stack([mean, variance])[None], past.recent[:-1]])
     used = jnp.arange(len(recent)) < jnp.minimum(past.visits + 1, window)
-    shifts = recent[:, 0] - mean  # exactly 0 while the rewards never change
+    means, variances = jnp.where(used, recent.T, 0)
+    unit = unit_of(jnp.stack([means, _std(variances)]))
+    shifts = means / unit - mean / unit  # exactly 0 while the rewards never change
     shift = shifts.mean(where=used)
-    pooled = (recent[:, 1] + (shifts - shift) ** 2).mean(where=used)
-    return History(past.visits + 1, mean + shift, pooled, recent)
+    pooled = (_variance_in(unit, variances) + (shifts - shift) ** 2).mean(where=used)
+    return History(past.visits + 1, mean + shift * unit, _to_store(unit, pooled), recent)
 
 
 def sas(
@@ -122,13 +151,14 @@ def sas(
         index, rewards = entry
         group = group_moments(rewards, ddof)
         past = jax.tree.map(lambda x: x[index], state)
+        variance = jnp.where(unit_of(rewards) > 1, -group.std[0], group.variance[0])
         if window is None:
-            now = _pool_all(past, group.mean[0], group.variance[0])
+            now = _pool_all(past, group.mean[0], variance)
         else:
-            now = _pool_recent(past, group.mean[0], group.variance[0], window)
+            now = _pool_recent(past, group.mean[0], variance, window)
         i = now.visits if window is None else jnp.minimum(now.visits, window)
-        new = divide(group.centred, jnp.sqrt(group.variance))
-        pooled = divide(jnp.nan_to_num(rewards - now.mean), jnp.sqrt(now.variance))
+        new = _standardised(group.centred, group.std)
+        pooled = _standardised(jnp.nan_to_num(rewards - now.mean), now.std)
         mostly_new, mostly_pooled = ((i - 1) * new + pooled) / i, (new + (i - 1) * pooled) / i
         blend = jnp.where(jnp.abs(mostly_new) < jnp.abs(mostly_pooled), mostly_new, mostly_pooled)
         now = jax.tree.map(lambda x, y: jnp.where(group.known[0] > 0, x, y), now, past)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import Number, batch_sum, constant, divide, masked_mean
+from jaxrl_llm._stats import Number, batch_sum, constant, divide, masked_mean, unit_of
 from jaxrl_llm.advantages.group import dr_grpo, mo_grpo
 from jaxrl_llm.advantages.shaping import total
 
@@ -34,13 +34,17 @@ def whiten(values: ArrayLike, mask: ArrayLike, *, axis_name: str | None = None) 
         [-1.  0.  1.  0.]
     """
     x, valid = constant(values), jnp.asarray(mask, bool)
+    unit = unit_of(jnp.where(valid, x, 0))
+    if axis_name is not None:
+        unit = jax.lax.pmax(unit, axis_name)
+    x = x / unit
     # Subtract the largest value first. Equal values then become exactly 0, where subtracting their
     # rounded mean could leave a small error for the division to magnify.
     largest = jnp.where(valid, x, -jnp.inf).max()
     x = x - (largest if axis_name is None else jax.lax.pmax(largest, axis_name))
     centred = jnp.where(valid, x - masked_mean(x, valid, axis_name), 0)
     variance = divide(batch_sum(centred**2, axis_name), batch_sum(valid, axis_name) - 1)
-    return centred * jax.lax.rsqrt(variance + 1e-8)
+    return centred * jax.lax.rsqrt(variance + jnp.where(unit > 1, 1e-36, 1e-8))
 
 
 def reward_to_go(token_rewards: ArrayLike, mask: ArrayLike, gamma: Number = 1.0) -> Array:

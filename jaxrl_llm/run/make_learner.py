@@ -46,7 +46,7 @@ def learner(
 
     `step` needs a device task. For text, call `sample`, grade the responses yourself, and call
     `update`. Unlike `train`, a learner writes no files and runs no evaluation. Any number in the
-    method may be a JAX tracer, so you can build a learner inside `vmap` or `grad`.
+    method may be a JAX tracer, so you can build a learner inside `vmap`.
 
     Args:
         method: The training algorithm. Give its name, such as `"grpo"`, a function that builds it,

@@ -20,7 +20,7 @@ from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.inputs import by_name
 from jaxrl_llm.step.metrics import Metrics
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs, map_tokens
-from jaxrl_llm.step.optimizer import learning_rate, optimizer
+from jaxrl_llm.step.optimizer import learning_rate, norm_limit, optimizer
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, shared_inputs
 
@@ -65,6 +65,7 @@ def train_critic(
         state.critic,
         Batch(rollout, fixed),
         minibatches(method, state, len(mask)),
+        norm_limit(method),
     )
     outcome = advantages.total(rewards)[..., None]
     kept = policy if setup.needs.start_weights else policy.replace(params=None)

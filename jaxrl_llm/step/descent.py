@@ -10,13 +10,13 @@ import optax
 from jax import Array
 
 from jaxrl_llm import _by_name
-from jaxrl_llm._stats import Number
+from jaxrl_llm._stats import Number, global_norm
 from jaxrl_llm.losses import Loss, algebra, truncated_importance
 from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.step.metrics import Metrics
+from jaxrl_llm.step.metrics import Metrics, of_tallies
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs, fold
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 from jaxrl_llm.step.state import State, Use
@@ -77,13 +77,15 @@ class Objective:
         start: tuple[Any, Any],
         batch: Batch,
         updates: Array,
+        norm_limit: Number,
         apply: Array | bool = True,
     ) -> tuple[tuple[Any, Any], Metrics]:
         """Take one optimiser step on each minibatch. Each row of `updates` lists one's groups.
 
         `start` is the pair of the parameters and the optimiser's state. Returns that pair after the
         last step, and metrics averaged over the steps. A step is skipped if its gradient is not
-        finite, its minibatch is empty or `apply` is false.
+        finite, its minibatch is empty or `apply` is false. A gradient counts as not finite if its
+        square overflows after `optimizer` has clipped it to `norm_limit`.
         """
 
         def update(before: tuple[Any, Any], groups: Array) -> tuple[tuple[Any, Any], Any]:
@@ -92,17 +94,18 @@ class Objective:
             grads, loss, tallies = self.gradient(params, minibatch, wanted=apply)
             changes, moments = optimizer.update(grads, moments, params)
             after = optax.apply_updates(params, changes), moments
-            norm, filled = optax.tree.norm(grads), minibatch.rollout.mask.any()
-            usable = jnp.isfinite(norm) & filled & apply
-            return optax.tree.where(usable, after, before), (loss, norm, filled, tallies)
+            norm, filled = global_norm(grads), minibatch.rollout.mask.any()
+            finite = jnp.isfinite(norm) & jnp.isfinite(jnp.minimum(norm, norm_limit) ** 2)
+            after = optax.tree.where(finite & filled & apply, after, before)
+            return after, (loss, norm, finite, filled, tallies)
 
-        end, (losses, norms, filled, tallies) = jax.lax.scan(update, start, updates)
+        end, (losses, norms, finite, filled, tallies) = jax.lax.scan(update, start, updates)
         count = jnp.maximum(filled.sum(), 1)
         return end, {
             "loss": losses.sum() / count,
             "grad_norm": norms.sum() / count,
-            "skipped_updates": (~jnp.isfinite(norms)).sum(),
-            **{name: tally.mean() for name, tally in tallies.items()},
+            "skipped_updates": (~finite).sum(),
+            **of_tallies(tallies),
         }
 
     def weights(self, batch: Batch) -> list[Array]:

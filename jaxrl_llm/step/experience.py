@@ -63,6 +63,8 @@ def select(
         rollout = graded.map_responses(lambda x: x[:, :-1])
     sums = metrics.of_rollout(setup, rollout) | {"generated_tokens": graded.mask.sum()}
     sums |= usage or {}
+    if earlier is not None:
+        sums = metrics.over_rounds(earlier.sums, sums, earlier.rounds, rollout.rewards.size)
     # A critic learns the sum of the rewards, so its range applies to that sum.
     bounded = advantages.total(rollout.rewards) if method.critic else rollout.rewards
 
@@ -127,7 +129,7 @@ def _filled(earlier: Experience, new: Experience) -> Experience:
         inputs,
         kept[chosen],
         earlier.rounds + 1,
-        metrics.over_rounds(earlier.sums, new.sums),
+        new.sums,
         jnp.fmin(earlier.lowest, new.lowest),
         jnp.fmax(earlier.highest, new.highest),
         jax.tree.map(lambda old, x: old.at[earlier.rounds].set(x[0]), earlier.visited, new.visited),

@@ -100,7 +100,7 @@ class Learner(struct.PyTreeNode):
 
         Raises:
             InputError: If the rollout lacks something that the method needs, such as rewards, or if
-                its rewards have the wrong shape or lie outside the method's range.
+                its rewards are infinite, have the wrong shape or lie outside the method's range.
         """
         setup, rollout = _checked(self._setup, rollout)
         result: tuple[State, Metrics] = _update(setup, state, rollout, critic_prompts)
@@ -139,6 +139,14 @@ class Learner(struct.PyTreeNode):
         return self._setup.policy.replace(params=state.params)
 
 
+def _require_finite(name: str, rewards: Any) -> None:
+    if (infinite := jnp.isinf(rewards)).any():
+        raise InputError(
+            f"The {name} must be finite in float32, but {name}{jnp.argwhere(infinite)[0].tolist()} "
+            "is infinite. Use None or NaN for no reward."
+        )
+
+
 def _checked(setup: Setup, rollout: Rollout) -> tuple[Setup, Rollout]:
     """Check a user's rollout, reshape its rewards to `[P, G, K]` and name them in the setup."""
     method, shape = setup.method, rollout.finished.shape
@@ -152,11 +160,16 @@ def _checked(setup: Setup, rollout: Rollout) -> tuple[Setup, Rollout]:
         rewards = np.zeros(shape + getattr(rollout.token_rewards, "shape", ())[3:])
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(rewards)):
         try:
-            rewards = np.asarray(rewards, np.float32)  # which makes NaN of None
-        except (TypeError, ValueError):
+            with np.errstate(over="ignore"):
+                rewards = np.asarray(rewards, np.float32)  # which makes NaN of None
+        except (TypeError, ValueError, OverflowError):
             raise InputError(
-                f"The rewards must be numbers, of shape [prompts, group] = {shape}."
+                f"The rewards must be numbers in float32, of shape [prompts, group] = {shape}."
             ) from None
+        _require_finite("rewards", rewards)
+    earned = rollout.token_rewards
+    if isinstance(earned, np.ndarray | Array) and not isinstance(earned, jax.core.Tracer):
+        _require_finite("token_rewards", jnp.asarray(earned, float))
     rewards = jnp.asarray(rewards, float)
     count = len(setup.reward_names) or (rewards.shape[2] if rewards.ndim == 3 else 1)
     require(

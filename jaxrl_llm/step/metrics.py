@@ -1,4 +1,4 @@
-"""What a step logs. Nothing here changes what is learnt."""
+"""What a step logs. Nothing here changes what is learnt. A score of nothing is NaN, and not 0."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import _by_name, advantages
-from jaxrl_llm._stats import known_mean, masked_mean
+from jaxrl_llm._stats import known_mean, masked_mean, moments
 from jaxrl_llm.diagnostics import objectives
 from jaxrl_llm.losses import k3
 from jaxrl_llm.losses.terms import Tally
@@ -30,6 +30,7 @@ _NOT_AVERAGED: dict[str, Any] = {
     "length_min": jnp.minimum,
     "length_max": jnp.maximum,
 }
+_OF_KNOWN_REWARDS = ("reward", "tied_groups")
 
 
 def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
@@ -47,16 +48,27 @@ def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
     total = advantages.total(rollout.rewards)
     metrics["reward"] = known_mean(total)
     if total.shape[1] > 1:
-        metrics["tied_groups"] = 1 - advantages.untied(total).mean()
+        has_none = jnp.isnan(total).all(-1)
+        metrics["tied_groups"] = known_mean(jnp.where(has_none, jnp.nan, ~advantages.untied(total)))
     if (traces := rollout.trace_lengths) is not None:
         metrics["trace/length"] = masked_mean(traces, traces > 0)
         metrics["trace/unclosed"] = masked_mean(traces < 0, traces != 0)
     return metrics
 
 
-def over_rounds(earlier: Metrics, new: Metrics) -> Metrics:
-    """Combine a round's metrics with the earlier ones. `of_sampling` turns the sums into means."""
-    return {name: _NOT_AVERAGED.get(name, jnp.add)(x, new[name]) for name, x in earlier.items()}
+def over_rounds(earlier: Metrics, new: Metrics, rounds: Array, rewards_each: int) -> Metrics:
+    """Combine a round's metrics with those of the `rounds` before it, as sums over the rounds.
+
+    In the metrics of rewards, a round counts by how many of its `rewards_each` are not missing.
+    """
+    sums = {name: _NOT_AVERAGED.get(name, jnp.add)(x, new[name]) for name, x in earlier.items()}
+    known = jnp.stack([rounds * rewards_each, rewards_each])
+    known -= jnp.stack([earlier["missing_rewards"], new["missing_rewards"]])
+    for name in sums.keys() & _OF_KNOWN_REWARDS:
+        means = jnp.nan_to_num(jnp.stack([earlier[name] / rounds, new[name]]))
+        weighted = (rounds + 1) * (known / known.sum() * means).sum()
+        sums[name] = jnp.where(sums["missing_rewards"] > 0, weighted, sums[name])
+    return sums
 
 
 def of_minibatch(setup: Setup, outputs: Outputs, batch: Batch, scored: Array) -> dict[str, Tally]:
@@ -75,6 +87,14 @@ def of_minibatch(setup: Setup, outputs: Outputs, batch: Batch, scored: Array) ->
         name, fit = pairs.fit(setup, logp, batch)
         tallies[name] = Tally.of(fit, ~jnp.isnan(fit))
     return tallies
+
+
+def of_tallies(tallies: dict[str, Tally]) -> Metrics:
+    """The means over a step's updates."""
+    means = {name: tally.mean() for name, tally in tallies.items()}
+    for name in tallies.keys() & pairs.FITS:
+        means[name] = jnp.where(tallies[name].tokens.any(), means[name], jnp.nan)
+    return means
 
 
 def of_sampling(setup: Setup, experience: "Experience") -> Metrics:
@@ -118,10 +138,11 @@ def diagnostics(
     if "advantages" in inputs:
         mask, responses = inputs["mask"], inputs["advantages"]
         tokens = jnp.where(mask, batch.inputs["advantages"], 0)
-        mean = masked_mean(responses, mask.any(-1))
+        spread = moments(jnp.where(mask.any(-1), responses, jnp.nan).ravel(), ddof=0)
+        mean = spread.mean[0]
         metrics = {
             "advantage_mean": mean,
-            "advantage_std": jnp.sqrt(masked_mean((responses - mean) ** 2, mask.any(-1))),
+            "advantage_std": spread.std[0],
             "advantage_min": jnp.where(mask, tokens, mean).min(),
             "advantage_max": jnp.where(mask, tokens, mean).max(),
             "utilisation": (jnp.abs(tokens) > 1e-8).any(-1).mean() / rounds,

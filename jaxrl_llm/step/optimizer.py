@@ -1,12 +1,14 @@
 """A method's learning rates and optimisers."""
 
 from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_llm._stats import Number, is_zero
+from jaxrl_llm._stats import Number, global_norm, is_zero
 from jaxrl_llm.critic import RATE_FACTOR, Critic
 from jaxrl_llm.method import Method
 from jaxrl_llm.step import by_tensor
@@ -43,5 +45,14 @@ def optimizer(
     if by_tensor.is_needed(make, setup.policy) and not setup.stacked_optimizer:
         split = by_tensor.of_critic if critic else by_tensor.of_policy
         inner = by_tensor.applied(inner, partial(split, setup.policy))
-    limit = jnp.inf if method.max_grad_norm is None else method.max_grad_norm
-    return optax.chain(optax.clip_by_global_norm(limit), inner)
+    return optax.chain(optax.stateless(partial(_clipped, norm_limit(method))), inner)
+
+
+def norm_limit(method: Method) -> Number:
+    return jnp.inf if method.max_grad_norm is None else method.max_grad_norm
+
+
+def _clipped(limit: Number, grads: Any, params: Any) -> Any:
+    """As `optax.clip_by_global_norm`, whose norm overflows after a huge reward and then gives 0."""
+    norm = global_norm(grads)
+    return jax.tree.map(lambda x: jnp.where(norm < limit, x, x / norm * limit), grads)

@@ -18,7 +18,7 @@ from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.inputs import by_name
 from jaxrl_llm.step.metrics import Metrics
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs
-from jaxrl_llm.step.optimizer import learning_rate, optimizer
+from jaxrl_llm.step.optimizer import learning_rate, norm_limit, optimizer
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, Use, shared_inputs
 
@@ -55,6 +55,7 @@ def train_policy(
         (state.params, state.optimizer),
         batch,
         minibatches(method, state, len(experience.kept)),
+        norm_limit(method),
         apply=warmed_up,
     )
 
@@ -88,6 +89,10 @@ def prepare(setup: Setup, state: State, experience: Experience) -> tuple[State, 
         fixed["rewards"] = advantages.total(rewards)
     if method.advantage is not None:
         fixed["advantages"], memory = _advantages(method, state.memory, rewards, inputs)
+        # A traced reward cannot be refused. An infinite one makes the update be skipped, and so be
+        # reported, where standardising would quietly give its group no advantage.
+        is_infinite = jnp.isinf(rewards).any()
+        fixed["advantages"] = jnp.where(is_infinite, jnp.nan, fixed["advantages"])
         state = state._replace(memory=memory)
     if method.mask_truncated:
         rollout = rollout._replace(mask=rollout.mask & rollout.finished[..., None])

@@ -7,7 +7,17 @@ import pytest
 import tiny
 from tiny import ONE, SGD, FirstToken, assert_close, untimed
 
-from jaxrl_llm import InputError, Method, advantages, learner, losses, methods, tasks, train
+from jaxrl_llm import (
+    InputError,
+    Method,
+    Variable,
+    advantages,
+    learner,
+    losses,
+    methods,
+    tasks,
+    train,
+)
 
 TASK = FirstToken(size=8, hopeless=2)
 
@@ -150,3 +160,40 @@ def test_other_mistakes_are_explained():
     centred = losses.per_token(lambda logp: logp - logp.mean())
     with pytest.raises(InputError, match="compares responses across the batch"):
         learner(Method(advantages.grpo, centred), tiny.table())
+
+
+def graded_by_hand(method, **settings):
+    """A learner, its first state, and a function from rewards `[2, 4]` to a rollout."""
+    mine = learner(method, tiny.table(), prompts=2, group=4, **settings)
+    state = mine.init()
+    rollout = mine.sample(state, TASK.prompts(jnp.arange(2)))
+    return mine, state, lambda rewards: rollout._replace(rewards=rewards)
+
+
+def test_a_huge_reward_gives_a_clipped_update_and_an_infinite_one_is_refused():
+    mine, state, graded = graded_by_hand("rloo", **SGD | {"max_grad_norm": 0.5})
+    rewards = np.array([[-1e30, 0, 1, 0], [1, 0, 0, 0]])
+    after, metrics = mine.update(state, graded(rewards))
+    assert metrics["skipped_updates"] == 0
+    assert_close(np.linalg.norm(after.params), 0.5)
+    assert_close(metrics["advantage_std"], (4 / 3 * (rewards.T - rewards.mean(1))).std())
+    for bad in np.inf, -1e39, 10**400:
+        with pytest.raises(InputError, match="float32"):
+            mine.update(state, graded([[0, 0, bad, 0], [1, 0, 0, 0]]))
+    earned = jnp.zeros((2, 4, 3)).at[1, 2, 0].set(jnp.inf)
+    with pytest.raises(InputError, match=r"token_rewards\[1, 2, 0\] is infinite"):
+        mine.update(state, graded(None)._replace(token_rewards=earned))
+
+
+def test_a_step_without_rewards_logs_nan_and_a_traced_infinity_is_skipped():
+    best = Variable(0.25, lambda old, metrics: jnp.maximum(old, metrics["reward"]))
+    method = Method(advantages.grpo, losses.clipped(), variables={"best": best}, lr=0.1)
+    mine, state, graded = graded_by_hand(method)
+    after, metrics = mine.update(state, graded(np.full((2, 4), np.nan)))
+    assert {name for name, x in metrics.items() if np.isnan(x)} == {"reward", "tied_groups"}
+    assert (metrics["skipped_updates"], after.own["best"]) == (0, 0.25)
+    _, metrics = mine.update(state, graded([[None] * 4, [1, 0, 0, 0]]))
+    assert (metrics["reward"], metrics["tied_groups"]) == (0.25, 0)
+    after, metrics = jax.jit(mine.update)(state, graded(jnp.zeros((2, 4)).at[0, 0].set(jnp.inf)))
+    assert metrics["skipped_updates"] == 1
+    assert not after.params.any()

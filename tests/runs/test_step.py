@@ -10,7 +10,10 @@ from tiny import SGD, assert_close, take_step
 
 from jaxrl_llm import Method, Rollout, advantages, clipping, losses, methods
 from jaxrl_llm.step.descent import minibatches
+from jaxrl_llm.step.experience import select
+from jaxrl_llm.step.metrics import of_sampling
 from jaxrl_llm.step.optimizer import learning_rate
+from jaxrl_llm.step.setup import Setup
 
 AGGREGATIONS = [getattr(losses, name) for name in losses.__all__ if "token_" in name]
 LENGTHS = np.array([[1, 2], [30, 60], [60, 1], [2, 2]])
@@ -115,6 +118,22 @@ def test_missing_rewards_are_counted_and_stay_out_of_the_means(policy, rollout):
     assert metrics["missing_rewards"] == 3
     assert_close(metrics["reward"], np.nanmean(rewards[..., 0]) + 1)
     assert all(np.isfinite(x) for x in metrics.values())
+
+
+def test_a_round_of_missing_rewards_does_not_count_in_the_mean(policy, rollout):
+    setup = Setup.of(methods.dapo(prompts=4, group=2), policy)
+
+    @jax.jit
+    def logged(rounds):
+        experience = None
+        for reward in rounds:
+            graded = rollout._replace(rewards=jnp.full((4, 2, 1), reward))
+            experience = select(setup, graded, experience)
+        return of_sampling(setup, experience)
+
+    found = logged(jnp.array([np.nan, 1, np.nan, 0]))
+    assert (found["reward"], found["tied_groups"]) == (0.5, 1)
+    assert np.isnan(logged(jnp.full(4, np.nan))["reward"])
 
 
 def test_a_non_finite_gradient_skips_the_update(policy, rollout):
