@@ -270,6 +270,7 @@ def write(
             copy = output.local / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+        tokenizer.relabel(output.local)
         _write_generation_config(output.local, source, stop_ids)
         if adapters_alone:
             arrays = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in named}

@@ -147,10 +147,14 @@ def check_policies(setup: Setup, progress: Progress) -> None:
         f"A prompt and its response may have {longest} tokens, and the teacher's context holds "
         f"{teacher.config.context}. Lower max_prompt_tokens or max_new_tokens.",
     )
-    if set(policy.stop_ids) != set(teacher.stop_ids):
+    ours, theirs = policy.stop_ids, teacher.stop_ids
+    if set(ours) == set(theirs) and policy.tokenizer and teacher.tokenizer:
+        # A base model is stopped at its template's end of turn too, but has not learnt to write it.
+        ours, theirs = policy.tokenizer.own_stop_ids, teacher.tokenizer.own_stop_ids
+    if set(ours) != set(theirs):
         progress.warn(
-            f"The policy stops at the tokens {list(policy.stop_ids)} and the teacher at "
-            f"{list(teacher.stop_ids)}. If the teacher never ends a response as the policy does, "
+            f"The policy stops at the tokens {list(ours)} and the teacher at "
+            f"{list(theirs)}. If the teacher never ends a response as the policy does, "
             "responses grow longer: watch `length` and `truncated`."
         )
 

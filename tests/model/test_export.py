@@ -224,3 +224,13 @@ def test_a_base_model_taught_by_sft_ends_its_turn_here_and_in_transformers(
     policy.export(tmp_path / "out")
     generated = load(tmp_path / "out").generate(torch.tensor([prompt]), max_new_tokens=8)
     assert generated[0, len(prompt) :].tolist() == wanted
+
+
+def test_an_export_encodes_as_its_tokenizer_json_does_whatever_class_was_named(tmp_path):
+    tiny.save_model(folder := tmp_path / "model", "llama")
+    tiny.save_tokenizer(folder)
+    wanted = transformers.AutoTokenizer.from_pretrained(folder).encode("a b ab")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "GemmaTokenizer"))
+    policies.language_model(folder).export(tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("a b ab") == wanted

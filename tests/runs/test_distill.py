@@ -1,5 +1,8 @@
 """Learning from a frozen teacher."""
 
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -74,6 +77,21 @@ def test_a_teacher_that_does_not_suit_is_named(model_folder, tmp_path, capsys):
         train("grpo", student, task, teacher=student, steps=1)
     learner("distill", student, task, teacher=student.replace(stop_ids=(257,)))
     assert "stops at the tokens [259] and the teacher at [257]" in capsys.readouterr().err
+
+
+def test_a_base_student_is_warned_of_an_instruct_teacher(model_folder, tmp_path, capsys):
+    def stopping_at(ids):
+        folder = shutil.copytree(model_folder, tmp_path / str(len(ids)))
+        for file in (folder / "config.json", folder / "generation_config.json"):
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token_id": ids}))
+        return policies.language_model(folder, max_new_tokens=3)
+
+    base, instruct = stopping_at([257]), stopping_at([259, 257])
+    task = tasks.TextTask([{"prompt": "A"}], [])
+    learner("distill", instruct, task, teacher=instruct)
+    assert "stops at" not in capsys.readouterr().err
+    learner("distill", base, task, teacher=instruct)
+    assert "stops at the tokens [257] and the teacher at [257, 259]" in capsys.readouterr().err
 
 
 def test_a_run_resumes_only_with_its_teacher(tmp_path):
