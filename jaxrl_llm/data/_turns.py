@@ -60,7 +60,7 @@ class Reply(NamedTuple):
 
 def _in_part(part: Mapping[str, Any]) -> Any:
     """What a part of a turn's content holds, or 0 if that is under no known name."""
-    found = [part[x] for x in ("text", "content", "value", part.get("type")) if x in part]
+    found = [part[x] for x in ("text", "content", "value", str(part.get("type"))) if x in part]
     return next((x for x in found if x is not None), None) if found else 0
 
 
