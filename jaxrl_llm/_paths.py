@@ -38,23 +38,8 @@ def filesystem(scheme: str) -> Any:
     # gcsfs logs a traceback for each failure that it also raises.
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
     if scheme == "s3":
-        fsspec.register_implementation("s3", _s3_without_folders(), clobber=True)
+        fsspec.register_implementation("s3", "jaxrl_llm._s3_files.S3FileSystem", clobber=True)
     return fsspec.filesystem(scheme)
-
-
-def _s3_without_folders() -> type:
-    import s3fs
-
-    class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
-        """orbax makes folders, for which s3fs tries to make any bucket that it may not look at."""
-
-        async def _mkdir(self, path: str, *args: Any, **options: Any) -> None:
-            if not self.split_path(path)[1]:
-                await super()._mkdir(path, *args, **options)
-
-        mkdir = s3fs.core.sync_wrapper(_mkdir)
-
-    return S3FileSystem
 
 
 class _Refused(InputError):
