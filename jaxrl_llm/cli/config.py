@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm._paths import AnyPath, at
+from jaxrl_llm._urls import hiding_judge_url
 from jaxrl_llm.cli import presets
 from jaxrl_llm.cli.flags import Common, Plan, Sweep
 from jaxrl_llm.errors import InputError, printable, require
@@ -55,7 +56,8 @@ def amended(flags: Common, words: Sequence[str], parse: Callable[[Sequence[str]]
         typed["methods"] = flags.methods
     if flags.config:
         saved = _for_command(_read(at(flags.config), typed), flags)
-        print(printable(f"{flags.config} gives: {shlex.join(_as_words(saved))}"), file=sys.stderr)
+        shown = shlex.join(_as_words(hiding_judge_url(saved)))
+        print(printable(f"{flags.config} gives: {shown}"), file=sys.stderr)
     if name := typed.get("preset", saved.get("preset")):
         preset = presets.flags_of(name, saved | typed)
         print(f"The preset is: {shlex.join(presets.words(preset))}", file=sys.stderr)
@@ -111,6 +113,9 @@ def not_replaced(earlier: Saved, later: Saved) -> Saved:
             unused = shlex.join(_as_words(stale))
             note = f"Note: {unused} is not used, since the data that it was for is replaced."
             print(printable(note), file=sys.stderr)
+    servers = {(*x["judge_url"].split("/")[:3],) for x in (earlier, later) if x.get("judge_url")}
+    if len(servers) > 1:
+        replaced.add("judge_key_env")  # that key was named for another server
     kept = {name: value for name, value in earlier.items() if name not in replaced}
     for name in _ASSIGNMENTS:
         if name in kept:
@@ -238,4 +243,4 @@ def recorded(flags: Common) -> Saved:
         else:
             whole = [x if name == "held_out" and x.isdecimal() else _absolute(x) for x in texts]
         saved[name] = whole[0] if isinstance(saved[name], str) else whole
-    return saved
+    return hiding_judge_url(saved)

@@ -53,7 +53,7 @@ class Preset:
         own = self.methods.get(name, {})
         settings = [*self.shared.get("set", []), *own.get("set", [])]
         method = own.get("method", method)
-        if method_name(method) not in _WITH_A_CRITIC and ".py" not in method:
+        if method_name(method) not in _WITH_A_CRITIC and ":" not in method:
             settings = [x for x in settings if not x.startswith("critic_")]
         if self.cosine:
             steps = steps or self.shared["steps"]

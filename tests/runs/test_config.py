@@ -254,3 +254,13 @@ def test_the_command_distils_from_prompts_alone(model_folder, capsys):
     assert abs(read_lines(Path("a/metrics.jsonl"))[0]["kl_teacher"]) < 1e-6
     assert main(["sweep", *words.split(), "--grid", "lr=0.1,0.2", "--out", "b"]) == 0
     assert "kl_teacher" in Path("b/results.csv").read_text()
+
+
+def test_a_judges_key_is_neither_recorded_nor_carried_to_another_server():
+    from jaxrl_llm.cli import config
+    from jaxrl_llm.cli.flags import Train
+
+    saved = config.recorded(Train(judge_url="https://a.example/Key123/v1", judge_key_env="KEY"))
+    assert saved == {"judge_url": "https://a.example/***/v1", "judge_key_env": "KEY"}
+    for server, left in (("a", {"judge_key_env": "KEY"}), ("b", {})):
+        assert config.not_replaced(saved, {"judge_url": f"https://{server}.example/v1"}) == left
