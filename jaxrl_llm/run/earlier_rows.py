@@ -94,4 +94,4 @@ def restored(task: Task, stored: Mapping[str, Any], progress: Progress) -> Task:
         )
     else:
         progress.once(f"{message} It trains on no held-out question.")
-    return found  # type: ignore[no-any-return]
+    return found
