@@ -238,9 +238,10 @@ def test_two_processes_match_one_and_restart_after_one_is_killed(
     Path("data.jsonl").write_text(
         "".join(f'{{"prompt": "Q{i}", "number": {i}}}\n' for i in range(8))
     )
+    Path("held.jsonl").write_text(Path("data.jsonl").read_text().replace("Q", "R"))
     words = (
         f"train bnpo --model {model_folder} --data {tmp_path}/data.jsonl --max-new-tokens 4 "
-        f"--reward {tmp_path}/my.py:low --held-out {tmp_path}/data.jsonl --lr 1e-3 --group 4 "
+        f"--reward {tmp_path}/my.py:low --held-out {tmp_path}/held.jsonl --lr 1e-3 --group 4 "
         "--checkpoint-every 2"
     ).split()
 
