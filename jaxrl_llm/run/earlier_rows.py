@@ -85,8 +85,10 @@ def restored(task: Task, stored: Mapping[str, Any], progress: Progress) -> Task:
     leaked = problems.overlap(found.rows, found.held_out, read)[1] if found.held_out else 0
     message = (
         f"This folder goes on with the rows that an earlier release gave it: {len(found.rows):,} "
-        f"to train on and {len(found.held_out):,} held out. A new run would choose them otherwise."
+        f"to train on and {len(found.held_out):,} held out. A new run would not get the same."
     )
+    if origin.refusal and not leaked:
+        progress.warn(f"A new run would be refused. {origin.refusal}")
     if leaked:
         progress.warn(
             f"{message} It trains on the questions of {leaked:,} of its held-out rows, so its "

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
-from jaxrl_llm.data import _columns, _pairs, _turns, problems
+from jaxrl_llm.data import _columns, _pairs, _turns, prefills, problems
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.rewards import calling, math
 from jaxrl_llm.rewards.calling import RewardFunction
@@ -175,6 +175,9 @@ class TextTask:
             object.__setattr__(self, name, rows)
             if rows is not checked and rubrics.NOTE not in self.notes:
                 object.__setattr__(self, "notes", [*self.notes, rubrics.NOTE])
+        if self.rewards and not (origin.is_stored or origin.refusal):
+            refusal = prefills.given_away(self.rows) or prefills.given_away(self.held_out)
+            origin = dataclasses.replace(origin, refusal=refusal)
         self._hold_out(origin)
         self._prepare_episodes()
         for rows in filter(len, (self.rows, self.held_out)):

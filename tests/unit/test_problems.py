@@ -236,6 +236,27 @@ def test_a_task_with_nothing_left_to_train_on_is_refused(save):
             earlier_rows.restored(TextTask(rows, held_out=rows, resuming=True), stored, Progress())
 
 
+@pytest.mark.parametrize(
+    "text", ["The answer is {}", r"So \boxed{{{}}} it is", "<answer>{}</answer>", "{}", "{} pens."]
+)
+def test_a_prefill_that_gives_the_gold_answer_is_refused(save, text):
+    rows = [
+        {"prompt": [user(f"Twice {i}?"), bot(text.format(2 * i))], "answer": 2 * i} for i in (3, 4)
+    ]
+    with pytest.raises(InputError, match=r"row 1 ends with an assistant's turn \(turn 2\)"):
+        tasks.from_file(save(rows))
+    with pytest.raises(InputError, match="gives the gold answer '6'"):
+        TextTask([{"prompt": "Q", "answer": "1"}], held_out=rows)
+    resumed = TextTask(rows, resuming=True)
+    assert earlier_rows.restored(resumed, digest(rows, []), Progress(False)).rows == rows
+
+
+@pytest.mark.parametrize("text", ["The answer is", "Step 1", "1.", "Take {0} and", "Not {0}{0}"])
+def test_other_prefills_stay(text):
+    rows = [{"prompt": [user(f"{i} + 0?"), bot(text.format(i))], "answer": i} for i in (1, 2, 3)]
+    assert TextTask(rows).rows == rows
+
+
 def digest(rows, held_out):
     """The hash of its rows that a run folder records."""
     text = "".join(json.dumps(row, sort_keys=True) for row in (*rows, {}, *held_out))
