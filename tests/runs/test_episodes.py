@@ -4,8 +4,11 @@ import asyncio
 import dataclasses
 import itertools
 import json
+import os
 import random
 import runpy
+import signal
+import sqlite3
 import threading
 import time
 from pathlib import Path
@@ -26,6 +29,7 @@ from jaxrl_llm.episodes import played
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.episode import Episode
 from jaxrl_llm.episodes.player import Player
+from jaxrl_llm.errors import Terminated
 from jaxrl_llm.evaluation.episodes import PolicyPrograms
 from jaxrl_llm.models import tool_calls, turns
 from jaxrl_llm.models.tokenizer import Tokenizer
@@ -313,6 +317,62 @@ def test_failed_calls_become_observations_and_are_counted(policy):
     assert count["episode/malformed_calls"] == count["episode/tool_calls"] - calls > 0
 
 
+def results_of(batch):
+    return {x["content"] for e in batch.of_lane(()) for x in e.messages if x.get("name") == "add"}
+
+
+def test_a_tool_that_never_works_gets_a_warning_without_its_secret(policy, added):
+    def search():
+        raise OSError("403 for https://a.test/?key=hunter22")
+
+    data, batch = play(policy, tools=[like_add(search)])
+    assert results_of(batch) == {"{'error': '403 for https://a.test/?key=***'}"}
+    (warning,) = data.stage.warnings.values()
+    assert "Every call of the tool add failed" in warning
+    assert "?key=***" in warning
+    calls = itertools.count()
+    assert not play(policy, tools=[like_add(lambda: 1 / next(calls))])[0].stage.warnings
+
+
+def test_rewards_get_a_tools_list_and_the_model_reads_its_text(policy):
+    _, batch = play(policy, tools=[like_add(lambda: [("a", 1)])])
+    assert results_of(batch) == {"[('a', 1)]"}
+    given = played.for_rewards(batch.of_lane(()))["completions"]
+    assert all(x["content"] == [("a", 1)] for own in given for x in own if x.get("name") == "add")
+    assert results_of(play(policy, tools=[like_add(lambda: "a\udc80")])[1]) == {"a\ufffd"}
+
+
+@pytest.mark.parametrize("with_signal", [False, True])
+def test_a_database_and_a_signal_work_as_on_the_main_thread(policy, added, with_signal):
+    made = []
+
+    class Base:
+        def reset(self):
+            self.db, self.threads = sqlite3.connect(":memory:"), {threading.current_thread()}
+            made.append(self)
+
+        def add(self, a: int, b: int) -> int:
+            try:
+                if with_signal:
+                    signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+                return self.db.execute("select ? + ?", (a, b)).fetchone()[0]
+            except ValueError as error:
+                return f"Failed: {error}"
+
+        add.__doc__ = globals()["add"].__doc__
+
+        def close(self):
+            self.db.close()
+            self.db = None
+
+    data, batch = play(policy, environment=Base, rewards=[rewards.math])
+    assert_close(batch.rollout, added[1].rollout, 0)
+    used = {x for e in batch.of_lane(()) for x in e.environment.instance.threads}
+    assert len(used) == (1 if with_signal else len(ROWS) * G)
+    data.stage.close()
+    assert not any(x.db for x in made)
+
+
 def test_a_sleeping_tool_times_out_while_the_other_episodes_finish(policy, monkeypatch):
     calls, closed, released = itertools.count(), [], threading.Event()
     monkeypatch.setattr(Episode, "close", lambda self: closed.append(self))
@@ -449,6 +509,64 @@ def test_a_game_is_learnt_and_survives_a_failing_environment_bit_for_bit(folder,
     assert_close(untimed(resumed.metrics), untimed(whole.metrics), 0)
 
 
+@pytest.mark.parametrize("hangs", [None, "reset", "step"])
+def test_environments_are_closed_after_grading_and_when_sigterm_ends_a_hang(gamer, hangs):
+    opened, released = set(), threading.Event()
+
+    class Session(Sevens):
+        def reset(self, seed=None):
+            opened.add(self)
+            self._hang("reset")
+            return super().reset(seed)
+
+        def step(self, reply):
+            self._hang("step")
+            return super().step(reply)
+
+        def _hang(self, method):
+            if method == hangs and len(opened) > 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+                released.wait()
+
+        def close(self):
+            opened.remove(self)
+
+    def is_open(environments):
+        return [float(x in opened) for x in environments]
+
+    options = {"problems": 4, "held_out": 4 * (not hangs), "max_turn_tokens": 4}
+    task = tasks.from_environment(Session, monitors=[is_open], **options)
+    if hangs:
+        with pytest.raises(Terminated):
+            train("rloo", gamer, task, steps=1, group=32, **QUIET)
+    else:
+        run = train("rloo", gamer, task, steps=1, group=32, **QUIET)
+        assert run.metrics["monitor/is_open"] == 1
+    released.set()
+    assert not opened
+
+
+def test_a_run_and_an_evaluation_warn_of_a_broken_tool_and_replay_for_a_reward(policy, capsys):
+    class Base:
+        def reset(self):
+            self.db = sqlite3.connect(":memory:")
+
+        def close(self):
+            self.db.close()
+
+    def stock(**given):
+        return [x.db.execute("select 3").fetchone()[0] for x in given["environments"]]
+
+    options = {"tools": [like_add(lambda: 1 / 0)], "max_turns": 2, "max_turn_tokens": 4}
+    task = tasks.TextTask(ROWS, [stock], environment=Base, **options)
+    run = train("rloo", policy, task, steps=2, prompts=2, group=4, lag=1, **QUIET)
+    assert run.metrics["reward"].tolist() == [3, 3]
+    assert capsys.readouterr().err.count("Every call of the tool add failed") == 1
+    result = evaluate(policy, task, samples=4, progress=False)
+    assert {x["reward"] for x in result.rows} == {3}
+    assert any("Every call of the tool add failed" in x for x in result.notes)
+
+
 def test_a_sweeps_lane_plays_as_its_own_run_does(gamer):
     task = tasks.from_environment(Sevens, problems=8, held_out=4, max_turn_tokens=4)
     options = {"steps": 2, "prompts": 2, "group": 4, "sampling_rounds": 2, "progress": False}
@@ -530,6 +648,18 @@ def test_sft_trains_on_every_reply_that_is_not_marked(policy, folder):
     run = train("sft", policy, task, steps=1, prompts=1, **QUIET)
     assert run.metrics["length"] == mask.sum()
     assert_close(run.metrics["loss"], -tiny.score(policy, rollout).logp[rollout.mask].mean(), 1e-4)
+
+
+def test_a_task_notes_a_column_that_reset_gets_rewritten(save):
+    class Target(Sevens):
+        def reset(self, answer):
+            return f"Reach {answer!r}.", {}
+
+    path = save([{"prompt": "Q", "answer": 7}])
+    task = tasks.from_file(path, [], environment=Target)
+    assert any("reset will get a rewritten 'answer': 7 becomes '7'" in x for x in task.notes)
+    raw = tasks.from_file(path, [], environment=Target, raw_columns=True)
+    assert raw._trial.prompt[0]["content"] == "QReach 7."
 
 
 def test_the_examples_do_what_they_say():
