@@ -62,7 +62,7 @@ def applied(
         (joined,) = put_back(optax.tree.cast_like(changes, tensors))
         return layout.as_weights(joined), state
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)
 
 
 def _with_first_axis(tensors: Tensors, names: set[str]) -> Tensors:
