@@ -17,7 +17,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import constant, divide, known_mean, masked_mean, moments, objectives_first
+from jaxrl_llm._stats import (
+    constant,
+    divide,
+    known_mean,
+    masked_mean,
+    moments,
+    objectives_first,
+    unit_of,
+)
 from jaxrl_llm.advantages import History, bnpo_fit, total
 
 __all__ = [
@@ -31,6 +39,11 @@ __all__ = [
 ]
 
 _BINS = 5
+
+
+def _mean_of(x: Array, graded: Array) -> Array:
+    """The mean of `x` over the `graded` groups; NaN if there are none."""
+    return known_mean(jnp.where(graded, x, jnp.nan))
 
 
 def beta_fit(rewards: Array, **options: Any) -> dict[str, Array]:
@@ -57,13 +70,13 @@ def beta_fit(rewards: Array, **options: Any) -> dict[str, Array]:
     for k, p in enumerate(fit.p):
         prefix = "bnpo/" if len(fit.p) == 1 else f"bnpo/{{{k}}}/"
         for name in ("mean", "variance", "a", "b", "alpha", "beta"):
-            metrics[prefix + name] = getattr(fit, name)[k]
+            metrics[prefix + name] = jnp.where(jnp.isnan(p).all(), jnp.nan, getattr(fit, name)[k])
         untied = (fit.advantages[k] != 0).any(-1)
         metrics[prefix + "max_weight"] = fit.weight[k].max(where=untied, initial=0)
         bins = jnp.minimum(jnp.floor(p * _BINS), _BINS - 1)
         for i in range(_BINS):
             name = f"p_{i / _BINS:g}_to_{(i + 1) / _BINS:g}"
-            metrics[prefix + name] = masked_mean(bins == i, ~jnp.isnan(p))
+            metrics[prefix + name] = _mean_of(bins == i, ~jnp.isnan(p))
     return metrics
 
 
@@ -88,21 +101,22 @@ def history(rewards: Array, state: History, ids: Array) -> dict[str, Array]:
         1.0
     """
     group = moments(total(rewards))
-    drift = divide(group.mean[:, 0] - state.mean[ids], jnp.sqrt(state.variance[ids]))
+    drift = divide(group.mean[:, 0] - state.mean[ids], state.std[ids])
     return {
         "sas/visits": state.visits[ids].mean(),
         "sas/max_visits": state.visits[ids].max(),
-        "sas/drift": masked_mean(drift, group.known[:, 0] > 0),
+        "sas/drift": _mean_of(drift, group.known[:, 0] > 0),
     }
 
 
-def _correlation(x: Array, y: Array) -> Array:
+def _correlation(x: Array, y: Array, graded: Array) -> Array:
     """The correlation of two centred `[P, G]` arrays within a group, averaged over the groups.
 
-    A group in which either array is constant is left out.
+    A group in which either array is constant is left out. It is NaN if no group is `graded`.
     """
-    scale = jnp.sqrt((x**2).sum(-1) * (y**2).sum(-1))
-    return masked_mean(divide((x * y).sum(-1), scale), scale > 0)
+    x, y = x / unit_of(x, -1), y / unit_of(y, -1)
+    scale = jnp.linalg.norm(x, axis=-1) * jnp.linalg.norm(y, axis=-1)
+    return jnp.where(graded.any(), masked_mean(divide((x * y).sum(-1), scale), scale > 0), jnp.nan)
 
 
 def objectives(rewards: Array, advantages: Array) -> dict[str, Array]:
@@ -118,7 +132,8 @@ def objectives(rewards: Array, advantages: Array) -> dict[str, Array]:
         Metrics under `objective/REWARD/`. `mean` is the reward's mean, `std` is its mean standard
             deviation within a group, and `tied` is the share of groups in which it does not vary.
             `correlation` is its mean correlation with the advantage within a group, and
-            `correlation_with/OTHER` is the same with another reward.
+            `correlation_with/OTHER` is the same with another reward. All are NaN for a reward that
+            is missing from the whole batch.
 
     Examples:
         Under GRPO, the advantage hardly depends on the smaller reward.
@@ -133,16 +148,16 @@ def objectives(rewards: Array, advantages: Array) -> dict[str, Array]:
     each = objectives_first(rewards)
     group = moments(each, ddof=0)
     metrics: dict[str, Array] = {}
+    graded, of_advantages = group.known[..., 0] > 0, moments(advantages).centred
     for k, centred in enumerate(group.centred):
-        graded = group.known[k, :, 0] > 0
         metrics |= {
             f"objective/{{{k}}}/mean": known_mean(each[k]),
-            f"objective/{{{k}}}/std": masked_mean(jnp.sqrt(group.variance[k, :, 0]), graded),
-            f"objective/{{{k}}}/tied": masked_mean((centred == 0).all(-1), graded),
-            f"objective/{{{k}}}/correlation": _correlation(centred, moments(advantages).centred),
+            f"objective/{{{k}}}/std": _mean_of(group.std[k, :, 0], graded[k]),
+            f"objective/{{{k}}}/tied": _mean_of((centred == 0).all(-1), graded[k]),
+            f"objective/{{{k}}}/correlation": _correlation(centred, of_advantages, graded[k]),
         }
     for j, k in itertools.combinations(range(len(each)), 2):
-        pair = _correlation(group.centred[j], group.centred[k])
+        pair = _correlation(group.centred[j], group.centred[k], graded[j] & graded[k])
         metrics[f"objective/{{{j}}}/correlation_with/{{{k}}}"] = pair
     return metrics
 
@@ -170,8 +185,10 @@ def explained_variance(values: ArrayLike, returns: ArrayLike, mask: ArrayLike) -
         >>> print(diagnostics.explained_variance(values, returns, jnp.ones(2, bool)))
         0.75
     """
-    valid, returns = jnp.asarray(mask, bool), constant(returns)
-    whole, values = _variance(returns, valid), constant(values)
+    valid, returns, values = jnp.asarray(mask, bool), constant(returns), constant(values)
+    unit = unit_of(jnp.where(valid, abs(returns) + abs(values), 0))
+    returns, values = returns / unit, values / unit
+    whole = _variance(returns, valid)
     # A target is computed as advantage + value, so even constant returns vary a little through
     # rounding. A variance that small counts as 0.
     rounding = 1e-5 * (abs(returns) + abs(values)).max(where=valid, initial=0)

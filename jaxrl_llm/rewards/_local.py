@@ -30,7 +30,8 @@ def choose(
 
     def ask(question: str) -> float | None:
         turn = [{"role": "user", "content": question}]
-        ids = tokenizer.encode(turn if tokenizer.has_chat_template else question + "\n")
+        prompt = turn if tokenizer.has_chat_template else question + "\n"
+        ids = tokenizer.encode(prompt, thinking=False)  # the option is the reply's first word
         if len(ids) > limit:
             return None
         padding = min(max(256, 2 ** (len(ids) - 1).bit_length()), limit) - len(ids)

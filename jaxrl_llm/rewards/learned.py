@@ -87,16 +87,14 @@ def reward_model(model: str | Path, *, device: str = "cpu") -> RewardFunction:
         InputError: If the model is not a reward model, cannot be loaded, or needs PyTorch and that
             is not installed.
     """
-    from transformers import AutoTokenizer
-
     from jaxrl_llm import _hosts
-    from jaxrl_llm.models import hub
+    from jaxrl_llm.models import hub, tokenizer_files
 
     folder = hub.fetch(model, [*hub.SETTINGS, "*.txt", "*.model"])
     classifier = _classifier(model, folder, device)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
+        tokenizer = tokenizer_files.load(folder)
+    except InputError as error:
         raise InputError(f"The reward model {model} cannot be loaded: {error}") from None
     limit = min(tokenizer.model_max_length, classifier.context)
 
