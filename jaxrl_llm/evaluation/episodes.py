@@ -10,34 +10,30 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm import _hosts as hosts
-from jaxrl_llm.data._turns import problem_id
 from jaxrl_llm.episodes import played
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.played import Place, Played
-from jaxrl_llm.evaluation.responses import SCORES, rows_of
+from jaxrl_llm.evaluation import problems
+from jaxrl_llm.evaluation.responses import SCORES, Around, rows_of
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.rewards.grading import grade
-from jaxrl_llm.tasks.environments import seed_of
 
 
-def seeds_of(data: EpisodeData, ids: np.ndarray) -> np.ndarray:
-    """A held-out row has the same seed in every evaluation, and for every model."""
-    rows = [data.rows[i] for i in ids.flat]
-    seeds = [seed_of(row, *str(row["_row"]).encode()) for row in rows]
-    return np.reshape(seeds, ids.shape)
-
-
-def rows_by_lane(data: EpisodeData, batch: Played, greedy: bool) -> dict[Place, list[Any]]:
+def rows_by_lane(
+    data: EpisodeData, batch: Played, greedy: bool, answers_only: bool, around: Around
+) -> dict[Place, list[Any]]:
     """A row for each episode, with its `messages` and its scores. Each host grades its own."""
     lanes, mine = batch.rollout.finished.shape[:-2], {}
-    with hosts.together():
+    with hosts.together(), around():
         for lane in np.ndindex(lanes):
             if episodes := batch.of_lane(lane):
                 part = jax.tree.map(itemgetter(lane), batch.rollout)
                 part = part if lanes else hosts.share(part)
-                arguments = data.decode(part) | played.for_rewards(episodes)
-                scores = grade(data.task.rewards, arguments, (len(episodes),)).tolist()
+                bare = answers_only and data.has_traces
+                arguments = data.decode(part) | played.for_rewards(episodes, bare)
+                functions = (*data.task.rewards, *data.task.monitors)
+                scores = grade(functions, arguments, (len(episodes),)).tolist()
                 mine[lane] = rows_of(data, part, greedy)
                 for row, episode, own in zip(mine[lane], episodes, scores, strict=True):
                     row |= _written(episode) | {SCORES: [None if np.isnan(x) else x for x in own]}
@@ -48,8 +44,8 @@ def rows_by_lane(data: EpisodeData, batch: Played, greedy: bool) -> dict[Place, 
 def _written(episode: played.Episode) -> dict[str, Any]:
     written = {"prompt": episode.prompt, "completion": episode.messages[-1]["content"]}
     if episode.environment:  # two problems may have the same text
-        seed = {"content": episode.seed}
-        written |= {"problem_id": problem_id([*episode.prompt, seed]), "seed": episode.seed}
+        name = problems.with_seed(episode.prompt, episode.seed)
+        written |= {"problem_id": name, "seed": episode.seed}
     return written | {"messages": episode.messages, "turns": len(episode.turn_lengths)}
 
 

@@ -126,16 +126,18 @@ def at_equal_length(wins: np.ndarray, longer: np.ndarray) -> Controlled:
     return Controlled(rate, (low, high), rate + len(wins) * (on_rate - on_rate.mean()))
 
 
-def over_seeds(values: "xr.DataArray") -> "xr.Dataset":
+def over_seeds(values: "xr.DataArray", diverged: "xr.DataArray") -> "xr.Dataset":
     """The `mean` over the `seed` axis, and Student's 95% interval from `low` to `high`.
 
-    Values that are not finite are left out, and the interval needs two that are.
+    A lane that has no value is left out, unless it `diverged`. Then the mean has no value either,
+    since that of the other lanes would flatter the setting. The interval needs two values.
     """
     import xarray as xr  # here, since a single run does without it
 
     known = values.astype(float).where(np.isfinite(values))
     count = known.count("seed")
-    mean = known.sum("seed") / count.where(count > 0)
+    is_whole = ~(known.isnull() & diverged).any("seed")
+    mean = known.sum("seed") / count.where((count > 0) & is_whole)
     freedom = (count - 1).where(count > 1)
     error = (((known - mean) ** 2).sum("seed") / freedom / count) ** 0.5
     half = error * freedom.copy(data=scipy.stats.t.ppf(0.975, freedom))

@@ -45,10 +45,10 @@ def _panels(
     return figure, each()
 
 
-def curves(values: xr.DataArray) -> Figure:
+def curves(values: xr.DataArray, diverged: xr.DataArray) -> Figure:
     """A line for each value of the first axis, and a panel for each combination of the others."""
     block = math.ceil(values.sizes["step"] / _POINTS)
-    data = over_seeds(values.coarsen(step=block, boundary="pad").mean())
+    data = over_seeds(values.coarsen(step=block, boundary="pad").mean(), diverged)
     first, *others = [name for name in data["mean"].dims if name != "step"] or [None]
     figure, panels = _panels(data, others, (4.5, 3.4))
     for axes, part in panels:
@@ -71,7 +71,7 @@ def curves(values: xr.DataArray) -> Figure:
 
 def heat_map(values: xr.DataArray, diverged: xr.DataArray) -> Figure:
     """The first two axes as rows and columns, and a panel for each combination of the others."""
-    data = over_seeds(values).assign(diverged=diverged.sum("seed"))
+    data = over_seeds(values, diverged).assign(diverged=diverged.sum("seed"))
     while data["mean"].ndim < 2:
         data = data.expand_dims({" " * (data["mean"].ndim + 1): [""]})
     rows, columns, *others = data["mean"].dims

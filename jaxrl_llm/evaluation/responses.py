@@ -1,5 +1,6 @@
 """A model's responses to every problem as rows, and those rows graded."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,9 +18,10 @@ from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.text import columns_of
 
-GRADES = ("reward", "rewards", "correct", "extracted", "win")
+GRADES = ("reward", "rewards", "monitors", "correct", "extracted", "win")
 SCORES = "_scores"
-"""A row's entry for its rewards' scores, if it was graded as it was made."""
+"""A row's entry for its rewards' and monitors' scores, if it was graded as it was made."""
+_SHOWN = "_graded"  # a row's entry for the text and the ids that rewards get, if not the whole
 _OWN = ("problem_id", "completion", "greedy", *GRADES)
 Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -29,7 +31,9 @@ def set_aside(row: Row, names: Sequence[str]) -> dict[str, Any]:
     return {f"data_{name}" if name in names else name: value for name, value in row.items()}
 
 
-def rows_of(data: Encoded, rollout: Rollout, greedy: bool) -> list[dict[str, Any]]:
+def rows_of(
+    data: Encoded, rollout: Rollout, greedy: bool, answers_only: bool = False
+) -> list[dict[str, Any]]:
     """A row for each response, with the columns of its problem."""
     columns, rows = data.decode(rollout), []
     for values in zip(*columns.values(), strict=True):
@@ -37,6 +41,10 @@ def rows_of(data: Encoded, rollout: Rollout, greedy: bool) -> list[dict[str, Any
         prompt, text = row.pop("prompts"), text_of(row.pop("completions"))
         own = {"problem_id": problem_id(prompt), "prompt": prompt, "completion": text}
         rows.append(own | {"greedy": greedy} | row)
+    if answers_only and data.has_traces:
+        bare = data.decode(rollout._replace(trace_lengths=data.trace_lengths(rollout)), True)
+        for row, text, ids in zip(rows, bare["completions"], bare["completion_ids"], strict=True):
+            row[_SHOWN] = {"completion": text_of(text), "completion_ids": ids}
     return rows
 
 
@@ -49,6 +57,7 @@ def _completion(row: Row) -> str:
 
 def _arguments(rows: Sequence[Row], names: Mapping[str, str]) -> dict[str, list[Any]]:
     """What a reward gets in training, where a conversation's completion is a message."""
+    rows = [{**row, **row.get(_SHOWN, {})} for row in rows]
     return {name: [row.get(column) for row in rows] for name, column in names.items()} | {
         "prompts": [row.get("prompt", "") for row in rows],
         "completions": [
@@ -74,42 +83,73 @@ def _on_all_hosts(
     return [x for each in hosts.gather(found) for x in each]
 
 
+def _totals(rows: Sequence[Row], rewards: np.ndarray) -> list[float | None]:
+    """The sum of each row's `rewards` `[rows, K]`, or None if it has none.
+
+    This is `advantages.total`, with the responses to one problem as the group. A missing reward
+    counts with its mean over the group, or with 0 if it applies to none of the group.
+    """
+    groups, known = collections.defaultdict(list), ~np.isnan(rewards)
+    for i, row in enumerate(rows):
+        groups[row.get("problem_id"), row["greedy"]].append(i)
+    filled = np.nan_to_num(rewards)
+    for group in groups.values():
+        mean = filled[group].sum(0) / np.maximum(known[group].sum(0), 1)
+        filled[group] = np.where(known[group], filled[group], mean)
+    return [float(x.sum()) if has.any() else None for x, has in zip(filled, known, strict=True)]
+
+
+def gradable(rows: Sequence[Row], rewards: Sequence[calling.RewardFunction]) -> list[Row]:
+    """The graded rows, without those that no response could earn a reward on, for want of a gold."""
+    only_golds = rewards and all(map(calling.needs_gold, rewards))
+    lacks_gold = (only_golds and row.get("answer") in (None, "") for row in rows)
+    return [x for x, lacks in zip(rows, lacks_gold, strict=True) if x["rewards"] or not lacks]
+
+
+def _by_name(names: Sequence[str], scores: np.ndarray) -> dict[str, float]:
+    return {name: x for name, x in zip(names, scores.tolist(), strict=True) if not np.isnan(x)}
+
+
 def graded(
     rows: Sequence[Row],
-    functions: Sequence[calling.RewardFunction],
+    rewards: Sequence[calling.RewardFunction],
     batch: int,
     done: Callable[[int], None] = lambda count: None,
     around: Around = contextlib.nullcontext,
+    monitors: Sequence[calling.RewardFunction] = (),
 ) -> list[dict[str, Any]]:
-    """Grade the rows, and add `rewards`, `reward` and `correct` to each.
+    """Grade the rows, and add `rewards`, `reward`, `correct` and any `monitors` to each.
 
-    `rewards` holds the scores by name, and `reward` is their sum, or None if any is missing.
-    `correct` is set only if there is one reward and it is always 0 or 1. Each host grades `batch`
+    `rewards` holds the scores by name, and `reward` is their sum as training takes it. `correct` is
+    set only if no row has more than one reward, and that is always 0 or 1. Each host grades `batch`
     rows at a time, inside the context manager that `around` returns.
     """
-    columns = columns_of(rows)
-    names = {name: name for name in columns if name not in _OWN}
+    columns, functions = columns_of(rows), (*rewards, *monitors)
+    names = {name: name for name in columns if name not in (*_OWN, _SHOWN)}
     names |= {name: f"data_{name}" for name in _OWN if f"data_{name}" in columns}
 
     def scored(part: Sequence[Row]) -> Any:
-        if SCORES in columns:
-            return np.array([row[SCORES] for row in part], float).tolist()
+        if SCORES in columns:  # those that an earlier release saved have no monitors
+            return [[*x[SCORES], *[None] * len(monitors)][: len(functions)] for x in part]
         return grade(functions, _arguments(part, names), (1, len(part)))[0].tolist()
 
-    scores: list[list[float]] = []
+    found: list[list[float]] = []
     at_once = batch * hosts.count()
     for start in range(0, len(rows), at_once):
-        scores += _on_all_hosts(scored, rows[start : start + at_once], around)
-        done(len(scores))
-    binary = len(functions) == 1 and all(x in (0, 1) or np.isnan(x) for (x,) in scores)
-    reward_names, result = calling.names_of(functions), []
-    for row, own in zip(rows, scores, strict=True):
-        known = {name: x for name, x in zip(reward_names, own, strict=True) if not np.isnan(x)}
-        total = sum(known.values()) if len(known) == len(own) > 0 else None
-        correct = bool(total) if binary and known else None
-        shown = {k: x for k, x in row.items() if k not in (calling.ORIGINAL, calling.RAW, SCORES)}
-        result.append({**shown, "correct": correct, "reward": total, "rewards": known})
-    if binary and "answer" in columns:
+        found += _on_all_hosts(scored, rows[start : start + at_once], around)
+        done(len(found))
+    every = np.array(found, float).reshape(len(rows), len(functions))
+    scores, watched = np.split(every, [len(rewards)], 1)
+    known, totals = ~np.isnan(scores), _totals(rows, scores)
+    binary = (known.sum(1) <= 1).all() and {*scores[known], *totals} <= {0, 1, None}
+    reward_names, monitor_names, result = calling.names_of(rewards), calling.names_of(monitors), []
+    for row, total, own, others in zip(rows, totals, scores, watched, strict=True):
+        hidden = (calling.ORIGINAL, calling.RAW, SCORES, _SHOWN)
+        shown = {name: x for name, x in row.items() if name not in hidden}
+        shown["correct"] = bool(total) if binary and total is not None else None
+        shown |= {"reward": total, "rewards": _by_name(reward_names, own)}
+        result.append(shown | ({"monitors": _by_name(monitor_names, others)} if monitors else {}))
+    if binary and known.any() and "answer" in columns:
         samples = [row for row in result if not row["greedy"]]
         answers = _on_all_hosts(lambda x: maths.extract([*map(_completion, x)]), samples, around)
         for row, answer in zip(samples, answers, strict=True):

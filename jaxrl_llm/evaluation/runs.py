@@ -122,6 +122,9 @@ class Runs:
     def final(self, metric: str = "reward", share: float = 0.1) -> "xr.DataArray":
         """Return each lane's final value of a metric, averaged over its last steps.
 
+        A step that has no value, as when all its rewards were missing, is left out. In a lane that
+        diverged, such a step makes the result NaN.
+
         Args:
             metric: The name of a variable in `metrics`. One that has no steps, such as `held_out`,
                 is returned as it is.
@@ -134,7 +137,7 @@ class Runs:
         if "step" not in values.dims:
             return values
         last = values.isel(step=slice(-max(1, round(share * values.sizes["step"])), None))
-        return last.mean("step", skipna=False)
+        return last.mean("step").where(~self.diverged, last.mean("step", skipna=False))
 
     def table(self) -> "pd.DataFrame":
         """Tabulate the final value of every metric in every lane.
@@ -151,7 +154,7 @@ class Runs:
         """Tabulate one metric's final value for each setting, averaged over the seeds.
 
         Lanes that diverged stay in the mean, because leaving them out would favour unstable
-        settings. Only values that are not finite are left out.
+        settings. If one has no finite value, its setting's mean is NaN.
 
         Args:
             metric: The name of a variable in `metrics`.
@@ -164,7 +167,8 @@ class Runs:
         """
         from jaxrl_llm.evaluation.intervals import over_seeds
 
-        data = over_seeds(self.final(metric, share)).assign(diverged=self.diverged.sum("seed"))
+        data = over_seeds(self.final(metric, share), self.diverged)
+        data = data.assign(diverged=self.diverged.sum("seed"))
         frame = data.expand_dims("row").to_dataframe(["row", *list(self.axes)[:-1]])
         return frame.reset_index().drop(columns="row")
 
@@ -183,7 +187,7 @@ class Runs:
         from jaxrl_llm.evaluation import plots
 
         require("step" in self._metric(metric).dims, f"{metric} has no curve. Use plot_grid.")
-        return plots.curves(self._metric(metric))
+        return plots.curves(self._metric(metric), self.diverged)
 
     def plot_grid(self, metric: str = "reward", share: float = 0.1) -> "Figure":
         """Plot a heat map of a metric's final value, as a mean over the seeds with a 95% interval.

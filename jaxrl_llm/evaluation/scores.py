@@ -76,22 +76,44 @@ def means(rows: Sequence[Row], column: str) -> dict[str, float]:
     }
 
 
+def _with_every_reward(rows: Sequence[Row]) -> list[Row]:
+    """The rows, with a reward for those that got none: 0, or the lowest reward if that is less.
+
+    Leaving them out would let a model raise its score by writing what cannot be graded. If no row
+    has a reward, there is nothing to score.
+    """
+    known = [row["reward"] for row in rows if row["reward"] is not None]
+    worst = {"reward": min([0.0, *known]), "correct": False}
+    return [{**row, **worst} if row["reward"] is None else row for row in rows if known]
+
+
 def summarise(rows: Sequence[Row]) -> dict[str, Score]:
     """Every score that the rows' `reward` allows: those of the samples, then the greedy one."""
     binary = any(row["correct"] is not None for row in rows)
-    samples = [row for row in rows if not row["greedy"]]
+    samples = _with_every_reward([row for row in rows if not row["greedy"]])
     values = {}
     if problems := grouped(samples, "reward"):
-        # A sample that could not be graded lowers the k of pass@k, but does not rename avg@k.
-        count, fewest = (min(map(len, x.values())) for x in (grouped(samples, "greedy"), problems))
+        count = min(map(len, problems.values()))
         values[f"avg@{count}"] = means(samples, "reward")
-        for k in range(2, fewest + 1):
-            if binary and (k == fewest or k.bit_count() == 1):
+        for k in range(2, count + 1):
+            if binary and (k == count or k.bit_count() == 1):
                 values[f"pass@{k}"] = {
                     id: pass_at(k, sum(row["correct"] for row in own), len(own))
                     for id, own in problems.items()
                 }
         if binary and count > 1 and "extracted" in samples[0]:
             values[f"majority@{count}"] = {id: _majority(own) for id, own in problems.items()}
-    values["greedy"] = means([row for row in rows if row["greedy"]], "reward")
+    values["greedy"] = means(_with_every_reward([row for row in rows if row["greedy"]]), "reward")
     return {name: score(each, binary) for name, each in values.items() if each}
+
+
+def parts(rows: Sequence[Row], rewards: Sequence[str], monitors: Sequence[str]) -> dict[str, Score]:
+    """A score for each of several rewards and for each monitor, on the problems that it graded."""
+    named = [("objective", "rewards", name) for name in rewards if len(rewards) > 1]
+    named += [("monitor", "monitors", name) for name in monitors]
+    found = {}
+    for prefix, column, name in named:
+        own = [{"problem_id": x["problem_id"], "value": x[column].get(name)} for x in rows]
+        if each := means(own, "value"):
+            found[f"{prefix}/{name}"] = score(each, all(x["value"] in (0, 1, None) for x in own))
+    return found

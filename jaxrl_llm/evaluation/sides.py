@@ -6,7 +6,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from jaxrl_llm._formats import FREE_SETTINGS, read_lines, read_settings
@@ -58,10 +57,14 @@ def _run(path: AnyPath) -> Result:
         f"The run {path} has done {len(lines)} of its {settings['steps']} steps. Finish it first.",
     )
     held_out = [x for x in read_lines(path / "held_out.jsonl") if x["step"] == lines[-1]["step"]]
-    scores = held_out[-1].get("by_problem", {}) if held_out else {}
+    by_problem = held_out[-1].get("by_problem", {}) if held_out else {}
+    # A monitor has a held-out score and a metric of one name, which stands for the metric.
+    scores = {f"held_out/{k}" if k in lines[-1] else k: x for k, x in by_problem.items()}
     last = lines[-max(1, round(len(lines) / 10)) :]
+    diverged = any(line.get("loss", 0) is None or line.get("skipped_updates") for line in lines)
     for name in ("reward", *lines[-1]):
-        scores[name] = {WHOLE: np.array([line.get(name) for line in last], float).mean()}
+        values = pd.Series([line.get(name) for line in last], dtype=float)
+        scores[name] = {WHOLE: values.mean(skipna=not diverged)}
     same = {key: value for key, value in settings.items() if key not in _FREE}
     return Result(str(path), settings["seed"], scores, same, training=_training(settings))
 

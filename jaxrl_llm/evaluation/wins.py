@@ -40,6 +40,10 @@ def baseline_outputs(source: Place, problems: Sequence[Row]) -> dict[str, str]:
     return outputs
 
 
+def _other(baseline: dict[str, str], row: Row) -> str:
+    return baseline[problem_id(row["prompt"])]
+
+
 def judged(
     rows: Sequence[Row], baseline: dict[str, str], judge: Judge, done: Callable[[int], None]
 ) -> list[dict[str, Any]]:
@@ -47,7 +51,7 @@ def judged(
     result: list[dict[str, Any]] = []
     check = VerdictCheck()
     for part in (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH)):
-        prompts, others = [x["prompt"] for x in part], [baseline[x["problem_id"]] for x in part]
+        prompts, others = [x["prompt"] for x in part], [_other(baseline, x) for x in part]
         wins = judge.prefer(prompts, [reply(x["completion"]) for x in part], others)
         check([win is not None for win in wins])
         result += [{**row, "win": win} for row, win in zip(part, wins, strict=True)]
@@ -59,8 +63,8 @@ def win_rates(rows: Sequence[Row], baseline: dict[str, str]) -> dict[str, Score]
     """The win rate as judged, and as it would be if both sides wrote equally many characters."""
     wins = means(rows, "win")
     longer = [
-        np.mean([len(reply(row["completion"])) for row in own]) - len(baseline[id])
-        for id, own in grouped(rows, "win").items()
+        np.mean([len(reply(row["completion"])) for row in own]) - len(_other(baseline, own[0]))
+        for own in grouped(rows, "win").values()
     ]
     fit = intervals.at_equal_length(np.array([*wins.values()]), np.array(longer))
     controlled = Score(fit.rate, fit.interval, dict(zip(wins, fit.by_prompt.tolist(), strict=True)))

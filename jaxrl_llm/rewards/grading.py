@@ -61,5 +61,6 @@ def grade(
 
 
 def mean_score(scores: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
-    """The mean along `axis` of the scores that are not missing, and 0 where all are."""
-    return np.asarray(np.nansum(scores, axis) / np.maximum((~np.isnan(scores)).sum(axis), 1))
+    """The mean along `axis` of the scores that are not missing, and NaN where all are."""
+    count = (~np.isnan(scores)).sum(axis)
+    return np.where(count > 0, np.nansum(scores, axis) / np.maximum(count, 1), np.nan)

@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm._stats import response_means
-from jaxrl_llm.data._turns import problem_id
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.played import Played
 from jaxrl_llm.episodes.player import Player
 from jaxrl_llm.evaluation import responses, sampling, scores
-from jaxrl_llm.evaluation.episodes import seeds_of
+from jaxrl_llm.evaluation.problems import seeds_of
 from jaxrl_llm.losses import k3
 from jaxrl_llm.policies import generation, running
 from jaxrl_llm.policies.generation import Request
+from jaxrl_llm.rewards.calling import names_of
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.run import stopping
 from jaxrl_llm.run.parts import Parts
@@ -68,14 +68,19 @@ def _teacher_kl(setup: Setup, rollout: Rollout) -> Array:
     return response_means(k3(rollout.logp, teacher_logp), rollout.mask)[:, 0]
 
 
+def _while_grading(task: TextTask) -> responses.Around:
+    return partial(stopping.while_grading, (*task.rewards, *task.monitors))
+
+
 def _result(
     rows: list[dict[str, Any]], kl: list[dict[str, Any]], task: TextTask, batch: int
 ) -> dict[str, Any]:
     """One lane's scores, from its responses and from each prompt's KL to any teacher."""
-    rows = responses.graded(
-        rows, task.rewards, batch, around=partial(stopping.while_grading, task.rewards)
-    )
-    found, names = scores.summarise(rows), task.reward_names
+    around = _while_grading(task)
+    rows = responses.graded(rows, task.rewards, batch, around=around, monitors=task.monitors)
+    rows = responses.gradable(rows, task.rewards)
+    greedy, names = [row for row in rows if row["greedy"]], task.reward_names
+    found = scores.summarise(rows) | scores.parts(greedy, names, names_of(task.monitors))
     main = found.get("greedy", scores.Score(np.nan, None, {}))
     if kl:
         found["kl_teacher"] = scores.score(scores.means(kl, "kl"), share=False)
@@ -88,9 +93,10 @@ def _result(
         {name: row[name] for name in ("prompt", "completion", "finished")}
         | ({"completion": row["messages"]} if task.has_episodes else {})
         | {"rewards": {name: row["rewards"].get(name, np.nan) for name in names}}
-        for row in rows[:3]
-        if row["greedy"]
+        for row in greedy[:3]
     ]
+    if task.rewards and (ungraded := sum(row["reward"] is None for row in greedy)):
+        result["ungraded"] = ungraded
     return result | {
         "interval": main.interval and [*main.interval],
         "problems": len(main.by_problem),
@@ -130,7 +136,8 @@ def evaluate(parts: Parts, state: State, data: Encoded, samples: int = 0) -> dic
     # Prompts are padded to one length, so that the sampler is compiled once.
     usual = max((len(x) for x in data.tokens if len(x) <= sampling.LONG_PROMPT), default=1)
 
-    player = Player(compiler, stopping.check)
+    player = Player(compiler, stopping.check, stopping.at_once)
+    answering = sampling.Answering(data, compiler.setup.needs.pairs, _while_grading(data.task))
 
     def draw(
         name: str, number: int, request: Request, ids: np.ndarray, call: int = 0
@@ -151,12 +158,11 @@ def evaluate(parts: Parts, state: State, data: Encoded, samples: int = 0) -> dic
 
     rows: list[sampling.Rows] = [[] for _ in np.ndindex(lanes)]
     kl: list[sampling.Rows] = [[] for _ in rows]
-    for number, request in enumerate(plan if data.task.rewards else []):
+    for number, request in enumerate(plan if data.task.rewards or data.task.monitors else []):
         name = "the held-out sampler" + (
             "" if request.greedy else f" for groups of {request.group}"
         )
-        answers = sampling.answer(
-            data,
+        answers = answering.answer(
             request,
             partial(draw, name, number, request),
             lanes,
@@ -168,7 +174,7 @@ def evaluate(parts: Parts, state: State, data: Encoded, samples: int = 0) -> dic
             drawn = draw("the held-out sampler for the teacher", number, request, request.ids)
             rollout = drawn.rollout if isinstance(drawn, Played) else drawn
             values = compiler("the held-out KL to the teacher", _teacher_kl, rollout)
-            ids = [problem_id(data.rows[i]["prompt"]) for i in request.ids[: request.real_prompts]]
+            ids = [answering.problem_ids[i] for i in request.ids[: request.real_prompts]]
             for own, lane in zip(kl, np.asarray(values).reshape(len(kl), -1).tolist(), strict=True):
                 own += [{"problem_id": id, "kl": x} for id, x in zip(ids, lane, strict=False)]
     each = [_result(own, kl[i], data.task, size) for i, own in enumerate(rows)]

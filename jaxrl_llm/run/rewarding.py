@@ -25,6 +25,8 @@ from jaxrl_llm.tasks.encoded import Encoded
 
 Noted = dict[str, list[Any]]
 """The values of each metric that one lane's rewards and monitors gave during a step."""
+# A column from `log_extra` with one of these names is saved as `extra/NAME`.
+_OWN_COLUMNS = ("step", "prompt", "completion", "finished", "rewards")
 
 
 class _Graded(NamedTuple):
@@ -84,18 +86,21 @@ class Rewarding:
         own, responses = grades.finish(rollout)
         scores, log, lists = grades.scores, grades.log, grades.lists
         count = len(task.rewards)
+        # An episode is shown as the model read it, where rewards may get a tool's own list.
+        shown = [x.messages for x in grades.episodes] or responses["completions"]
         samples = [
             {
                 "prompt": responses["prompts"][i],
-                "completion": responses["completions"][i],
+                "completion": shown[i],
                 "finished": responses["finished"][i],
                 "rewards": dict(zip(task.reward_names, scores[0, i].tolist(), strict=False)),
             }
             for i in range(group)
         ]
         for name in [name for name in log if name.startswith("extra/")]:
+            column = name.removeprefix("extra/")
             for sample, value in zip(samples, log.pop(name), strict=False):
-                sample.setdefault(name.removeprefix("extra/"), value)
+                sample[name if column in _OWN_COLUMNS else column] = value
         rewards = scores[..., :count] if count else np.zeros((*own.finished.shape, 1), np.float32)
         lists = {place: given for place, given in lists.items() if place[1] < count}
         rewards, token_rewards = self._on_tokens(own, responses, rewards, lists)
@@ -147,7 +152,7 @@ class Rewarding:
 
 
 def total(values: list[Any]) -> Any:
-    """Counts, which are whole numbers, add up. Anything else is averaged."""
-    if not values:
-        return np.nan
-    return sum(values) if isinstance(values[0], int) else np.mean(values)
+    """Counts, which are whole numbers, add up. Anything else is averaged where it is known."""
+    if values and isinstance(values[0], int):
+        return sum(values)
+    return float(mean_score(np.array(values, float), 0))
