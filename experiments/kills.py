@@ -30,7 +30,7 @@ def _text_task(model: Path, place: Any) -> str:
     (place / "data.jsonl").write_bytes(_DATA.encode())
     (place / "my.py").write_bytes(_REWARD.encode())
     return (
-        f"--model {place}/model --data {place}/data.jsonl --held-out {place}/data.jsonl "
+        f"--model {place}/model --data {place}/data.jsonl --held-out 4 "
         f"--reward {place}/my.py:low --max-new-tokens 4 --lr 1e-3 --group 4 --eval-every 7"
     )
 

@@ -4,10 +4,10 @@ import contextlib
 import io
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxrl_llm._best import best_step
 from jaxrl_llm._paths import AnyPath, BucketPath, Place, at
 from jaxrl_llm._urls import hiding_judge_url
 from jaxrl_llm.errors import InputError, require
@@ -15,6 +15,8 @@ from jaxrl_llm.errors import InputError, require
 FORMAT_VERSION = 1
 COMMIT_FILE = "commit_success.txt"
 """orbax writes this last in a checkpoint's folder, which counts only while it is there."""
+START, TEACHER, ORIGIN = "start", "teacher", "origin.json"
+"""The models that a run keeps, and the file that completes each. See `policies/keeping.py`."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
 CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")
 # These may change when a run resumes. `model` is a path, and `starting_policy` covers the weights.
@@ -22,6 +24,7 @@ FREE_SETTINGS = (
     *("steps", "sweep_steps", "checkpoint_every", "eval_every", "eval_samples"),
     *("micro_batch", "sample_batch", "mesh", "model", "teacher"),
     *("keep_checkpoints", "keep_best", "patience", "stopped_at"),
+    *("rewards_edited_at", "never_removed", "fitted_limit", "answers_only", "never_thought"),
     *CODE_SETTINGS,
 )
 
@@ -34,11 +37,22 @@ def require_known(version: int, place: AnyPath) -> None:
     )
 
 
+def as_recorded_today(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings in today's form. A system message implies `chat`, which went unrecorded."""
+    is_chat = settings.get("chat") is False and settings.get("system")
+    return settings | {"chat": True} if is_chat else settings
+
+
+def is_earlier(settings: Mapping[str, Any]) -> bool:
+    """Whether a release up to 0.2.0 was the last to write these settings of a run or a sweep."""
+    return "earlier_code" not in settings
+
+
 def read_settings(folder: AnyPath) -> dict[str, Any]:
     """The settings in a folder's `config.json`, if this release can read the folder."""
     try:
         saved = json.loads((folder / "config.json").read_bytes(), object_hook=hiding_judge_url)
-        version, settings = int(saved["format_version"]), dict(saved["settings"])
+        version, settings = int(saved["format_version"]), as_recorded_today(dict(saved["settings"]))
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError):
@@ -48,6 +62,13 @@ def read_settings(folder: AnyPath) -> dict[str, Any]:
         ) from None
     require_known(version, folder)
     return settings
+
+
+def read_flags(folder: AnyPath) -> dict[str, Any] | None:
+    """The flags of the command that wrote a run's folder, or None if it recorded none."""
+    read_settings(folder)  # which refuses a file that is not a run's
+    saved = json.loads((folder / "config.json").read_bytes(), object_hook=hiding_judge_url)
+    return dict(saved["flags"]) if "flags" in saved else None
 
 
 def differing(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -94,17 +115,18 @@ def saved_steps(checkpoints: AnyPath) -> list[int]:
     return sorted(int(x.name) for x in numbered if (x / COMMIT_FILE).exists())
 
 
-def best_step(held_out: Iterable[Mapping[str, Any]]) -> int | None:
-    """The first step, after 0, with the highest `reward` among these held-out scores."""
-    scored = [x for x in held_out if x["step"] > 0 and x["reward"] is not None]
-    scored = [x for x in scored if math.isfinite(x["reward"])]
-    return max(scored, key=lambda line: line["reward"])["step"] if scored else None
+def has_steps(folder: AnyPath) -> bool:
+    """Whether the run or the sweep in `folder` has recorded any step."""
+    logged = saved_steps(folder / "checkpoints") or any(whole_lines(folder / "metrics.jsonl"))
+    return bool(logged or any(folder.glob("lanes/*/*.npz")))
 
 
 def run_folder(model: Place) -> AnyPath:
-    """The folder of the run, if `model` is RUN/best or RUN/checkpoints/STEP, and else `model`."""
+    """The run's folder if `model` is RUN/best, RUN/start or RUN/checkpoints/STEP, else `model`."""
     path = at(model)
     if path.name == "best" and not path.exists() and (path.parent / "checkpoints").is_dir():
+        return path.parent
+    if path.name == START and (path / ORIGIN).is_file() and (path.parent / "config.json").is_file():
         return path.parent
     if path.parent.name == "checkpoints" and not (path / "config.json").exists():
         run = path.parent.parent
@@ -113,18 +135,23 @@ def run_folder(model: Place) -> AnyPath:
 
 
 def checkpoint_step(model: Place) -> int | None:
-    """The step that RUN/best or RUN/checkpoints/STEP names, or None for any other `model`."""
+    """The step that RUN/best or RUN/checkpoints/STEP names, 0 for RUN/start, and else None."""
     path, run = at(model), run_folder(model)
     if path == run:
         return None
+    if path.name == START:
+        return 0
     kept = saved_steps(run / "checkpoints")
     choices = f"It has the steps {kept}: write {run / 'checkpoints' / 'STEP'}."
     if path.parent != run:
         require(path.name in map(str, kept), f"{run} has no checkpoint {path.name}. {choices}")
         return int(path.name)
-    best = best_step(line for line in read_lines(run / "held_out.jsonl") if line["step"] in kept)
+    if (run / START / ORIGIN).is_file():
+        kept = [0, *kept]
+    settings = read_settings(run)
+    best = best_step(read_lines(run / "held_out.jsonl"), kept, settings.get("rewards_edited_at"))
     require(
-        best and read_settings(run).get("keep_best"),
+        best is not None and settings.get("keep_best"),
         f"{run} has not kept a best checkpoint, which takes --keep-best, --eval-every and held-out "
         f"prompts. {choices}",
     )

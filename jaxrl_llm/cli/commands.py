@@ -9,10 +9,9 @@ import jaxrl_llm
 from jaxrl_llm import _hosts as hosts
 from jaxrl_llm._outputs import require_shared
 from jaxrl_llm._paths import AnyPath, at
-from jaxrl_llm.cli import config, inputs, meshes, values
+from jaxrl_llm.cli import config, inputs, kept_models, meshes, values
 from jaxrl_llm.cli.flags import Common, Plan, Sweep, Train
 from jaxrl_llm.errors import require, require_counts
-from jaxrl_llm.method import Method
 from jaxrl_llm.recipes import configure
 from jaxrl_llm.run import folder
 from jaxrl_llm.run.checks import check_method, check_sampler_devices, check_schedule
@@ -28,6 +27,8 @@ def run(flags: Common) -> int:
     if isinstance(flags, Plan):
         return plan(flags)
     with folder.recording_flags(config.recorded(flags)):
+        with hosts.together():
+            flags = kept_models.in_place_of_runs(flags)
         if isinstance(flags, Sweep):
             sweep(flags)
         elif isinstance(flags, Train):
@@ -42,13 +43,8 @@ def _out(given: str | None, name: str) -> AnyPath:
     return out
 
 
-def _method(flags: Train) -> Method:
-    with values.blaming([name := flags.method or "grpo"]):
-        return configure(values.method(name), **inputs.method_settings(flags))
-
-
 def train(flags: Train) -> None:
-    method, mesh, progress = _method(flags), values.mesh(flags.mesh), Progress()
+    method, mesh, progress = inputs.method(flags), values.mesh(flags.mesh), Progress()
     out = _out(flags.out, method.name)
     with hosts.together():
         task = inputs.task(flags, [method])
@@ -70,6 +66,7 @@ def train(flags: Train) -> None:
     }
     with hosts.together():
         policy = inputs.policy(flags, task, progress, setup.mesh)
+        kept_models.require_same_start(flags, policy)
         options["teacher"] = inputs.teacher(flags, policy, progress, setup.mesh)
     progress.say(f"Training with {method.name} into {out}")
     jaxrl_llm.train(method, policy, task, out=out, donate=True, **setup._asdict(), **options)
@@ -94,7 +91,7 @@ def plan(flags: Plan) -> int:
     jax.config.update("jax_platforms", "cpu")  # the process only plans, so it claims no device
     jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what has no device
     tried = jaxrl_llm.plan(
-        _method(flags),
+        inputs.method(flags),
         flags.model,
         flags.topology,
         mesh=values.mesh(flags.mesh),
@@ -144,6 +141,7 @@ def sweep(flags: Sweep) -> None:
     settings |= {name: getattr(flags, name) for name in kept}
     with hosts.together():
         policy = inputs.policy(flags, task, progress)
+        kept_models.require_same_start(flags, policy)
         settings["teacher"] = inputs.teacher(flags, policy, progress)
     runs = jaxrl_llm.sweep(
         recipes, policy, task, steps=steps, grid=grid, keep_policies=False, out=out, **settings

@@ -3,20 +3,22 @@
 import dataclasses
 import datetime
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from jaxrl_llm._paths import at
+from jaxrl_llm._paths import Place, at
 from jaxrl_llm.cli import episodes, inheritance
 from jaxrl_llm.cli.data import Source, Sources
 from jaxrl_llm.cli.episodes import Episodes, check_model
 from jaxrl_llm.cli.hosts import Hosts
 from jaxrl_llm.cli.rewards import Grading
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import InputError, printable, require
 
 if TYPE_CHECKING:
+    from jaxrl_llm.cli.like_the_run import TrainedRun
     from jaxrl_llm.data import Table
     from jaxrl_llm.evaluation.results import Evaluation
     from jaxrl_llm.tasks import TextTask
@@ -31,11 +33,18 @@ _BENCHMARKS: dict[str, tuple[str, dict[str, Any]]] = {
     "gsm8k": ("openai/gsm8k", {"config": "main", "split": "test"}),
 }
 _MODEL_FLAGS = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_k", "top_p", "dtype")
+_WHAT_TO_SCORE = "Give --model and --data or --env, or --model RUN, or --completions FILE."
 _GENERATING = (
     *("model", "data", "limit", "language", "references"),
-    *("chat", "system", "instruction", "no_thinking", "stop", "inherit", "mesh"),
+    *("chat", "system", "instruction", "no_thinking", "stop", "inherit", "mesh", "monitor"),
     *episodes.FLAGS,
 )
+
+
+def _benchmark(source: Place) -> str | None:
+    """The benchmark that `source` names, unless there is a file or a folder of that name."""
+    name = str(source).lower().replace("-", "").replace("_", "")
+    return name if name in _BENCHMARKS and not at(source).exists() else None
 
 
 def _say(message: str) -> None:
@@ -57,8 +66,8 @@ class _Basics:
     """A Hugging Face Hub id, a model's folder, a run's, RUN/best or RUN/checkpoints/STEP."""
     data: Sources = dataclasses.field(default_factory=list)
     """A file, a folder or a Hub id, or one of MATH-500, AMC23, AIME24, AIME25, Minerva,
-    OlympiadBench and GSM8K. By default the prompts of the baseline's file. Repeat to pool
-    several sources into one score."""
+    OlympiadBench and GSM8K. By default the baseline's prompts, or those that the run held out.
+    Repeat to pool several sources into one score."""
     completions: str | None = None
     """In place of a model and data: rows of `completion` and `answer` made elsewhere."""
     completion_column: str | None = None
@@ -92,12 +101,13 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
     stop: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="TEXT")] = (
         dataclasses.field(default_factory=list)
     )
-    r"""End a response at this text, which is cut from it. \n is a new line. Repeat for several."""
+    r"""End a response at this text, which is cut from it unless it closes something, as </answer>
+    does. \n is a new line. Repeat for several."""
     inherit: bool = True
-    """If --model is a run, take its --system, --instruction, --chat, --no-thinking, --stop and
-    --max-new-tokens unless they are given."""
+    """If --model is a run, take its rewards, tools and environment, and its --system,
+    --instruction, --chat, --no-thinking, --stop and --max-new-tokens, unless they are given."""
     max_new_tokens: int | None = None
-    """The longest response: by default the run's, or 256."""
+    """The longest response: by default the run's, or fitted to the data and at least 1024."""
     max_prompt_tokens: int | None = None
     """Longer prompts are dropped and counted: by default, those that the context cannot hold."""
     temperature: float | None = None
@@ -115,15 +125,15 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
     """The most responses to generate at once on a device. Lower it to save memory."""
     seed: int = 0
     """Fixes the samples."""
-    monitor: tyro.conf.Suppress[list[str]] = dataclasses.field(default_factory=list)
 
-    def _table(self, **more: Any) -> "Table":
-        from jaxrl_llm import data
+    def _table(self, read: Any = None, **more: Any) -> "Table":
+        """The data's rows. `read` says which of its columns tell problems apart."""
+        from jaxrl_llm.data.table import load_for
 
         given = [self.data] if isinstance(self.data, str) else self.data
         sources = [at(source) for source in given or [self.baseline or ""]]
         for source in sources:
-            name = "" if source.exists() else str(source).lower().replace("-", "").replace("_", "")
+            name = _benchmark(source) or ""
             require(
                 not (source / "eval.json").is_file(),
                 f"{source} is an evaluation and not a data set. Give --data, as that evaluation "
@@ -134,15 +144,32 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
                 f"{source} is a benchmark, which is scored by itself. Run eval for each --data.",
             )
         hub_id, options = _BENCHMARKS.get(name, (None, {}))
-        table = data.load(hub_id or [*map(str, sources)], **options | self.options() | more)
+        options = options | self.options() | more
+        table = load_for(read, hub_id or [*map(str, sources)], to_score=True, **options)
         if name == "minerva":  # its golds that are not whole numbers are rounded
             for row in table.rows:
                 row["tolerance"] = 0.0 if row.get("answer", "").lstrip("-").isdecimal() else 0.01
         return table
 
-    def _asked(self) -> dict[str, Any]:
+    def _graded_like(self, run: "TrainedRun") -> "Eval":
+        """These flags, with the run's rewards, tools and environment where none are given.
+
+        A benchmark has its own grading and poses its own problems. A baseline's judge grades too.
+        """
+        is_benchmark = any(map(_benchmark, self.data))
+        names = ["tools", "tool_seconds"] if is_benchmark else ["env", "tools", "tool_seconds"]
+        offered = run.episodes(names, has_own=bool(self.env or self.tools))
+        if not (self.reward or self.baseline or is_benchmark):
+            offered |= run.grading(has_judge=bool(self.judge))
+        unset = Eval()
+        taken = {k: x for k, x in offered.items() if getattr(self, k) == getattr(unset, k)}
+        if taken:
+            _say(f"Graded as in the run: {printable(inheritance.as_flags(taken))}")
+        return dataclasses.replace(self, **taken)
+
+    def _asked(self, takes_limit: bool) -> dict[str, Any]:
         """The settings that a run named by --model supplies, unless flags do."""
-        names = ["system", "instruction", "chat", "max_new_tokens"]
+        names = ["system", "instruction", "chat"] + ["max_new_tokens"] * takes_limit
         if self.env or self.tools:
             names += ["max_turns", "max_turn_tokens"]
         given = {name: getattr(self, name) for name in names}
@@ -153,52 +180,80 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         return given | inherited.taken
 
     def _model_options(self, asked: dict[str, Any]) -> dict[str, Any]:
-        from jaxrl_llm.policies.loading import NEW_TOKENS, read_config, settings_folder
-
-        new = NEW_TOKENS if asked["max_new_tokens"] is None else asked["max_new_tokens"]
-        room = read_config(settings_folder(str(self.model))).context - new
-        options = {"max_new_tokens": new, "max_prompt_tokens": max(room, 1)}
-        options |= {name: asked[name] for name in ("thinking", "stop")}
+        options = {name: asked.get(name) for name in ("max_new_tokens", "thinking", "stop")}
         return options | {k: x for k in _MODEL_FLAGS if (x := getattr(self, k)) is not None}
+
+    def _held_out_by(self, run: "TrainedRun", asked: dict[str, Any]) -> "TextTask":
+        for name in self.options().keys() - {"raw_columns"}:
+            raise InputError(f"--{name.replace('_', '-')} needs --data.")
+        task, options = run.held_out(), self.episode_options()
+        options |= {x: asked[x] for x in ("system", "instruction", *options) if x in asked}
+        rows = task.rows[: self.limit]
+        rewards = self.reward_functions() or task.rewards or self._usual_rewards(rows)
+        options |= {"monitors": self.monitor_functions(), "chat": task.chat or self.chat}
+        return dataclasses.replace(task, rows=rows, rewards=rewards, **options)
+
+    def _usual_rewards(self, rows: Sequence[Mapping[str, Any]]) -> list[Any]:
+        from jaxrl_llm import rewards
+        from jaxrl_llm.evaluation import evaluate
+
+        if any("answer" in row for row in rows):
+            return [rewards.math]
+        return [] if self.env or self.tools else [evaluate.ungraded]
 
     def _task(self, asked: dict[str, Any]) -> "TextTask":
         from jaxrl_llm import rewards, tasks
-        from jaxrl_llm.evaluation import evaluate, wins
+        from jaxrl_llm.data import problems
+        from jaxrl_llm.evaluation import wins
         from jaxrl_llm.tasks.files import usable
 
         functions, options = self.reward_functions(), self.episode_options()
         options |= {x: asked[x] for x in ("system", "instruction", *options) if x in asked}
+        options["monitors"] = self.monitor_functions()
         if self.env and not self.data:  # the seeds that training holds out
             task = tasks.from_environment(rewards=functions, held_out=self.limit or 128, **options)
             return dataclasses.replace(task, rows=task.held_out, held_out=())
-        table = self._table(chat=bool(asked["chat"] or asked["system"]))
+        graders = [*(functions or [rewards.math]), *options["monitors"]]
+        read = problems.columns_read(graders, options["environment"])
+        table = self._table(read, chat=bool(asked["chat"] or asked["system"]))
         if self.baseline:
             wins.baseline_outputs(self.baseline, table.rows[: self.limit])
-        if not functions and any("answer" in row for row in table.rows):
-            functions = [rewards.math]
-        elif not (functions or self.env or self.tools):
-            functions = [evaluate.ungraded]
+        functions = functions or self._usual_rewards(table.rows)
         table = usable(table, functions) if functions else table
         options |= {x: getattr(table, x) for x in ("chat", "name", "notes")}
         return tasks.TextTask(table.rows[: self.limit], functions, **options)
 
     def _of_model(self, out: str) -> "Evaluation":
+        from jaxrl_llm.cli.like_the_run import TrainedRun
+
+        run = TrainedRun.of(str(self.model)) if self.inherit else None
+        names_problems = bool(self.data or self.baseline or self.env)
+        require(run or names_problems, _WHAT_TO_SCORE)
+        flags = self._graded_like(run) if run else self
+        asked = flags._asked(takes_limit=not run or run.limit_applies(not names_problems))
+        task = flags._held_out_by(run, asked) if run and not names_problems else flags._task(asked)
+        answers_only = bool(run and run.settings.get("answers_only") and not self.baseline)
+        return flags._scored(task, self._model_options(asked), answers_only, out)
+
+    def _scored(
+        self, task: "TextTask", options: dict[str, Any], answers_only: bool, out: str
+    ) -> "Evaluation":
         from jaxrl_llm import _hosts as hosts
         from jaxrl_llm import policies
         from jaxrl_llm.cli import meshes, values
         from jaxrl_llm.evaluation import evaluate
 
-        mesh, asked = values.mesh(self.mesh), self._asked()
-        task = self._task(asked)
+        mesh = values.mesh(self.mesh)
         judge = self.load_judge() if self.baseline else None
-        options = self._model_options(asked)
         mesh = mesh or meshes.for_evaluation(str(self.model), options, task, self.batch)
         check_model(task, str(self.model))
         _say(f"Loading {self.model} for {len(task.rows):,} problems ...")
         with hosts.together():
             policy = policies.language_model(str(self.model), mesh=mesh, **options)
         options = {name: getattr(self, name) for name in ("samples", "seed", "batch", "baseline")}
-        return evaluate.evaluate(policy, task, judge=judge, out=out, **options)
+        return evaluate.evaluate(
+            policy, task, answers_only=answers_only, judge=judge, out=out, **options
+        )
 
     def _of_completions(self, out: str) -> "Evaluation":
         from jaxrl_llm import data
@@ -225,10 +280,7 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
 
     def run(self) -> None:
         """Print the scores. Whatever is cheap to check comes before a model is loaded."""
-        require(
-            self.completions or (self.model and (self.data or self.baseline or self.env)),
-            "Give --model and --data or --env, or --completions FILE.",
-        )
+        require(self.completions or self.model, _WHAT_TO_SCORE)
         require(
             self.completions or not self.completion_column,
             "--completion-column needs --completions.",
@@ -240,7 +292,9 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
             self.judge or not self.baseline, "--baseline needs --judge, to compare the outputs."
         )
         require(
-            not self.judge or self.baseline or {"rubric", "pairwise"} & {*self.reward},
+            not self.judge
+            or self.baseline
+            or {"rubric", "pairwise"} & {*self.reward, *self.monitor},
             "--judge needs --baseline FILE for a win rate, or --reward rubric or pairwise.",
         )
         from jaxrl_llm import _hosts as hosts

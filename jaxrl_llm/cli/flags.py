@@ -46,7 +46,8 @@ class _Basics:
     )
     """Any other setting of the method, such as eps_high=0.3, kl_coef=0 or warmup_steps=5."""
     max_new_tokens: int | None = None
-    """The longest response, or episode with its observations: by default 256, or 16 on sums."""
+    """The longest response, or episode with its observations: by default fitted to the data, and
+    at least 1024 if the model samples. On sums it is 16."""
 
 
 @dataclass(kw_only=True)
@@ -72,7 +73,7 @@ class Common(Episodes, Source, Grading, _Basics):
     epochs: int | None = None
     """Passes over each rollout: by default 1."""
     max_prompt_tokens: int | None = None
-    """Longer prompts are dropped and counted: by default 1024, or what the context leaves."""
+    """Longer prompts are dropped and counted: by default, those that the context cannot hold."""
     temperature: float = 1.0
     """The temperature of sampling. The log-probs that are trained on use it too."""
     top_k: int | None = None
@@ -84,7 +85,8 @@ class Common(Episodes, Source, Grading, _Basics):
     stop: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="TEXT")] = field(
         default_factory=list
     )
-    r"""End a response at this text, which is cut from it. \n is a new line. Repeat for several."""
+    r"""End a response at this text, which is cut from it unless it closes something, as </answer>
+    does. \n is a new line. Repeat for several."""
     inherit: bool = True
     """If --model is a run, take its --system, --instruction, --chat, --no-thinking and --stop
     unless they are given."""

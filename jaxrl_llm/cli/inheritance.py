@@ -44,11 +44,11 @@ class Inheritance:
         notes = []
         if self.taken:
             notes.append(
-                f"As in the run {self.model}: {_as_flags(self.taken)} (--no-inherit takes none)."
+                f"As in the run {self.model}: {as_flags(self.taken)} (--no-inherit takes none)."
             )
         if self.left:
             notes.append(
-                f"Not taken from {self.model}, as --out was started without: {_as_flags(self.left)}"
+                f"Not taken from {self.model}, as --out was started without: {as_flags(self.left)}"
             )
         return notes
 
@@ -61,9 +61,13 @@ def of(model: str, given: Mapping[str, Any], inherit: bool, out: str | None = No
     if not inherit:
         return Inheritance(model, {}, {})
     from jaxrl_llm._formats import read_settings
-    from jaxrl_llm.policies.loading import run_settings
+    from jaxrl_llm.policies.loading import without_weights
+    from jaxrl_llm.policies.origins import run_settings
+    from jaxrl_llm.run.migrations import never_thought
 
     run = run_settings(model) or {}
+    if run and never_thought(run, lambda: without_weights(model)):
+        run["thinking"] = False
     offered = {
         name: run[name]
         for name, value in given.items()
@@ -76,15 +80,15 @@ def of(model: str, given: Mapping[str, Any], inherit: bool, out: str | None = No
     return Inheritance(model, taken, {k: x for k, x in offered.items() if k not in taken})
 
 
-def _as_flags(settings: Mapping[str, Any]) -> str:
+def as_flags(settings: Mapping[str, Any]) -> str:
     words = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif name == "stop":
+        elif isinstance(value, list):
             for text in value:
-                words += ["--stop", as_typed(text)]
+                words += [f"--{flag}", as_typed(text) if name == "stop" else text]
         else:
             words += [f"--{flag}", str(value)]
     return shlex.join(words)

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_llm import policies, tasks
+from jaxrl_llm._formats import has_steps
+from jaxrl_llm._paths import AnyPath, at
 from jaxrl_llm.cli import episodes, inheritance, values
 from jaxrl_llm.cli.data import Source
-from jaxrl_llm.cli.flags import Common
+from jaxrl_llm.cli.flags import Common, Train
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
 from jaxrl_llm.models.tokenizer import Tokenizer
@@ -68,6 +70,12 @@ def _inherited(flags: Common) -> inheritance.Inheritance:
     return inheritance.of(flags.model, _given(flags), flags.inherit, getattr(flags, "out", None))
 
 
+def resumed(flags: Common) -> AnyPath | None:
+    """The folder `--out`, if it holds steps to go on from."""
+    out = getattr(flags, "out", None)
+    return at(out) if out and (at(out) / "config.json").is_file() and has_steps(at(out)) else None
+
+
 def task(flags: Common, methods: Sequence[Method]) -> Any:
     """Unless a reward is named, offline methods get none, nor do those that learn without one."""
     name = _built_in(flags)
@@ -103,6 +111,7 @@ def task(flags: Common, methods: Sequence[Method]) -> Any:
         options["held_out"] = int(flags.held_out)
     if not any(Needs.of(method).rewards for method in methods):
         options.setdefault("rewards", [])
+    options["resuming"] = resumed(flags) is not None
     offline = all(method.offline for method in methods)
     return tasks.from_file(flags.data, chat=asked["chat"] or None, offline=offline, **options)
 
@@ -157,6 +166,11 @@ def method_settings(flags: Common) -> dict[str, Any]:
             require(name not in settings, f"Give {name} by --{name} or by --set, not both.")
             settings[name] = getattr(flags, name)
     return settings
+
+
+def method(flags: Train) -> Method:
+    with values.blaming([name := flags.method or "grpo"]):
+        return configure(values.method(name), **method_settings(flags))
 
 
 def at_task_rate(flags: Common, recipe: Recipe, example: Method) -> Recipe:

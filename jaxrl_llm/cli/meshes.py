@@ -13,20 +13,28 @@ from jaxrl_llm.models import layout
 from jaxrl_llm.planning import choice
 from jaxrl_llm.planning.estimates import Layout
 from jaxrl_llm.planning.programs import Step, blank_policy, blank_teacher
-from jaxrl_llm.policies.loading import run_settings
+from jaxrl_llm.policies.loading import without_weights
+from jaxrl_llm.policies.origins import run_settings
 from jaxrl_llm.rewards.calling import device_bytes
+from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.sizes import Sizes, training_devices
-from jaxrl_llm.tasks import DeviceTask, TextTask
-
-_SHAPING = ("max_new_tokens", "max_prompt_tokens", "dtype", "lora_rank")
+from jaxrl_llm.tasks import DeviceTask, TextTask, limits
 
 
-def _blank(model: str, options: dict[str, Any]) -> Any:
-    shaping = {name: options[name] for name in _SHAPING if name in options}
-    require_counts(**{name: x for name, x in shaping.items() if name.startswith("max_")})
+def _blank(model: str, options: dict[str, Any], task: TextTask, methods: list[Method]) -> Any:
+    """The model's shapes, with the lengths that the task's prompts and responses may have."""
+    lengths: Any = {name: options.get(name) for name in ("max_new_tokens", "max_prompt_tokens")}
+    require_counts(**lengths)
+    policy: Any = without_weights(model, **lengths, thinking=options.get("thinking", True))
+    policy = with_limits(policy, None, task, methods, {})
+    lengths["max_new_tokens"] = policy.max_new_tokens
+    if not task.environment:  # whose prompts are not known yet
+        room = min(policy.longest_prompt, policy.config.context - policy.max_new_tokens)
+        lengths["max_prompt_tokens"] = limits.longest_prompt(policy, task, room) or room
+    shaping = {name: options[name] for name in ("dtype", "lora_rank") if name in options}
     shaping.setdefault("lora_rank", (run_settings(model) or {}).get("lora_rank"))
-    return blank_policy(model, jax.default_backend(), **shaping)
+    return blank_policy(model, jax.default_backend(), **lengths, **shaping)
 
 
 def _announce(setup: Layout, progress: Progress) -> None:
@@ -49,7 +57,7 @@ def for_training(
     has_choice = jax.device_count() > 1 or jax.default_backend() != "cpu"
     if mesh is None and has_choice and isinstance(task, TextTask):
         with hosts.together():
-            policy = _blank(flags.model, inputs.policy_options(flags))
+            policy = _blank(flags.model, inputs.policy_options(flags), task, [method])
             teacher = blank_teacher(flags.teacher, policy) if flags.teacher else None
             step = Step(method, policy, len(task.reward_names), teacher)
             others = device_bytes((*task.rewards, *task.monitors))
@@ -78,7 +86,7 @@ def for_evaluation(
     if jax.device_count() == 1:
         return {"data": 1}
     with hosts.together():
-        policy = _blank(model, options)
+        policy = _blank(model, options, task, [])
         hardware, others = choice.Hardware.here(), device_bytes(task.rewards)
         mesh = choice.for_evaluation(policy, hardware, slots, others)
     mesh = hosts.first(mesh)

@@ -22,12 +22,11 @@ from jaxrl_llm._formats import (
 )
 from jaxrl_llm._outputs import Output
 from jaxrl_llm._paths import Place
-from jaxrl_llm.data._turns import problem_id
 from jaxrl_llm.episodes.data import EpisodeData, encoded
 from jaxrl_llm.episodes.played import Played
 from jaxrl_llm.episodes.player import Player
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.evaluation import episodes, responses, results, sampling, scores, wins
+from jaxrl_llm.evaluation import episodes, problems, responses, results, sampling, scores, wins
 from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.scores import Row
 from jaxrl_llm.models import layout
@@ -35,12 +34,11 @@ from jaxrl_llm.policies import LanguageModel, generation, running
 from jaxrl_llm.rewards import Judge, calling, maths
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.sampling.generate import Sampler
-from jaxrl_llm.tasks import rubrics
+from jaxrl_llm.tasks import limits, rubrics
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.text import TextTask, columns_of, for_held_out
 
 _GRADED_AT_ONCE = 256
-_IDS = ("problem_id", "question_id", "uid", "id")
 
 
 def ungraded(completions: Sequence[Any]) -> list[None]:
@@ -103,12 +101,13 @@ def _generate(
             results.write(output.local / "completions.jsonl", rows)
 
     player = Player(episodes.PolicyPrograms(policy, mesh))
+    answering = sampling.Answering(data, settings.get("answers_only", False))
 
     def draw(number: int, ids: np.ndarray, call: int) -> Rollout | Played:
         request, call = plan[number], number + call * len(plan)
         if isinstance(data, EpisodeData):
             name, make = f"groups of {request.group}", partial(_sampler, request.group, size)
-            seeds, args = episodes.seeds_of(data, ids), (root, request.greedy)
+            seeds, args = problems.seeds_of(data, ids), (root, request.greedy)
             return player.play(name, data, ids, seeds, request.group, make, args)
         arguments = policy, data.prompts(ids), root, call, request.greedy
         sizes = {"group": request.group, "slots": size, "mesh": mesh}
@@ -116,7 +115,7 @@ def _generate(
 
     try:
         for number in range(first, len(plan)):
-            (new,) = sampling.answer(data, plan[number], partial(draw, number), fewest=shards)
+            (new,) = answering.answer(plan[number], partial(draw, number), fewest=shards)
             with hosts.together():
                 if output:
                     results.add_completions(output, new)
@@ -132,15 +131,15 @@ def _generate(
     return rows
 
 
-def _notes(rows: Sequence[Row], main: Sequence[Row], found: dict[str, scores.Score]) -> list[str]:
+def _notes(
+    rows: Sequence[Row], main: Sequence[Row], found: dict[str, scores.Score], no_gold: int
+) -> list[str]:
     sizes = collections.Counter(row["problem_id"] for row in main).values()
     counts = {
         "were cut off by max_new_tokens": sum(x.get("finished") is False for x in rows),
-        "got no reward and are left out": any(x["rewards"] for x in rows)
-        * sum(not x["rewards"] for x in rows),
-        "lack one of the rewards and are left out of their sum": sum(
-            x["reward"] is None for x in rows if x["rewards"]
-        ),
+        "have no gold answer and are left out": no_gold,
+        "got no reward, and count as the worst": any(x["rewards"] for x in rows)
+        * (sum(not x["rewards"] for x in rows) - no_gold),
         "got no verdict and are left out": sum(x.get("win", 0) is None for x in main),
     }
     notes = [f"{n} of {len(rows)} completions {what}." for what, n in counts.items() if n]
@@ -158,6 +157,7 @@ def _score(
     notes: Sequence[str],
     output: Output | None,
     progress: bool,
+    monitors: Sequence[calling.RewardFunction] = (),
 ) -> Evaluation:
     """Grade the rows, have any judge compare them with the baseline, and save the result.
 
@@ -166,15 +166,12 @@ def _score(
     """
     rewards = [function for function in rewards if function is not ungraded]
     done = _counter("Graded", len(rows), progress)
-    rows = responses.graded(rows, rewards, _GRADED_AT_ONCE, done)
+    rows = responses.graded(rows, rewards, _GRADED_AT_ONCE, done, monitors=monitors)
     rows = [{k: x for k, x in row.items() if k not in ("completion_ids", "_row")} for row in rows]
-    found, sampled = scores.summarise(rows), not all(row["greedy"] for row in rows)
+    gradable = responses.gradable(rows, rewards)
+    found, sampled = scores.summarise(gradable), not all(row["greedy"] for row in rows)
     main, rest = ([x for x in rows if x["greedy"] != side] for side in (sampled, not sampled))
-    for name in calling.names_of(rewards) * (len(rewards) > 1):
-        own = [{"problem_id": x["problem_id"], "value": x["rewards"].get(name)} for x in main]
-        if each := scores.means(own, "value"):
-            share = all(x["value"] in (0, 1, None) for x in own)
-            found[f"objective/{name}"] = scores.score(each, share)
+    found |= scores.parts(main, calling.names_of(rewards), ())
     if judge:
         with hosts.together():
             if hosts.is_first():
@@ -182,13 +179,14 @@ def _score(
         main = hosts.first(main)
         found |= wins.win_rates(main, baseline)
     headline = next(iter(found.values()), None)
+    found |= scores.parts(main, (), calling.names_of(monitors))
     settings |= {"rewards": [*calling.names_of(rewards)], "version": __version__}
     settings["reward_settings"] = [*map(calling.settings_of, rewards)]
     evaluation = Evaluation(
         found,
         headline.mean if headline and any(x["correct"] is not None for x in rows) else None,
         len(headline.by_problem if headline else scores.grouped(main, "problem_id")),
-        [*notes, *_notes([*main, *rest], main, found)],
+        [*notes, *_notes([*main, *rest], main, found, len(rows) - len(gradable))],
         settings | (judge.settings if judge else {}),
         [*main, *rest],
     )
@@ -206,7 +204,8 @@ def _score(
 def _training(model: str) -> dict[str, Any]:
     """The settings of the run that `model` names, with the step of that checkpoint as `steps`."""
     run = run_folder(model)
-    step = checkpoint_step(model) or max(saved_steps(run / "checkpoints"), default=0)
+    if (step := checkpoint_step(model)) is None:
+        step = max(saved_steps(run / "checkpoints"), default=0)
     return {k: x for k, x in read_settings(run).items() if k not in CODE_SETTINGS} | {"steps": step}
 
 
@@ -217,6 +216,7 @@ def evaluate(
     samples: int = 0,
     seed: int = 0,
     batch: int = 32,
+    answers_only: bool = False,
     baseline: Place | None = None,
     judge: Judge | None = None,
     out: Place | None = None,
@@ -244,6 +244,8 @@ def evaluate(
             With 0, only the greedy response is scored.
         seed: Fixes the random draws of those samples.
         batch: The most responses to generate at once on one device. Lower it to save memory.
+        answers_only: Whether rewards get each response without its reasoning trace, as they do in
+            training under a method that ranks pairs of responses, such as BVPO.
         baseline: Another model's responses to the same prompts, to measure a win rate against. Give
             a file of prompts and outputs, or the folder of an earlier evaluation. It needs `judge`.
             With None, there is no win rate.
@@ -263,13 +265,18 @@ def evaluate(
     """
     check(samples, batch, seed)
     require(isinstance(task, TextTask), f"task must be a TextTask, not a {type(task).__name__}.")
-    task, problems = for_held_out(task), task.held_out or task.rows
-    data, outputs = encoded(task, problems, policy), _baseline(baseline, judge, problems)
+    task, asked = for_held_out(task), task.held_out or task.rows
+    with hosts.together():
+        stored = results.unfinished(out)
+    policy = limits.fitted(policy, task, stored=hosts.first(stored))
+    data, outputs = encoded(task, asked, policy), _baseline(baseline, judge, asked)
     notes = [*task.notes, *data.notes]
     # Episodes are saved with their grades, and other responses without.
     grading = ("monitors",) if task.has_episodes else ("rewards", "reward_settings", "monitors")
     described = {k: x for k, x in task.describe().items() if k not in grading}
     sampled = policy.describe() | described | {"samples": samples, "seed": seed, "batch": batch}
+    if answers_only and data.has_traces:
+        sampled["answers_only"] = True
     settings = sampled | {"dropped": data.dropped, "baseline": baseline and str(baseline)}
     hosts.require_same({name: x for name, x in sampled.items() if name != "model"})
     if policy.name and (run_folder(policy.name) / "metrics.jsonl").is_file():
@@ -277,25 +284,26 @@ def evaluate(
         settings = settings | {"training": training, "training_seed": training["seed"]}
     with results.claim(out) as output:
         with hosts.together():
-            calling.load_onto(task.rewards, generation.mesh_of(policy))
+            calling.load_onto((*task.rewards, *task.monitors), generation.mesh_of(policy))
         rows = _generate(policy, data, sampled, output, progress)
+        if isinstance(data, EpisodeData):
+            notes += data.stage.warnings.values()
         try:
-            return _score(rows, task.rewards, outputs, judge, settings, notes, output, progress)
+            return _score(
+                rows, task.rewards, outputs, judge, settings, notes, output, progress, task.monitors
+            )
         except InputError as error:
             kept = f" The completions are kept in {out}, and the same out will reuse them."
             raise InputError(f"{error}{kept * bool(out)}") from error
 
 
 def _identified(rows: Sequence[Row], samples: int) -> list[dict[str, Any]]:
-    """Rows with their problem's id: from the prompt, or an id column, or their place."""
+    """The rows, each with its problem's id."""
     result = []
-    for i, row in enumerate(rows):
+    for i, (row, id) in enumerate(zip(rows, problems.of_completions(rows, samples), strict=True)):
         require(
             isinstance(row.get("completion"), str), f"Row {i + 1} needs text as its completion."
         )
-        given = next((row[name] for name in _IDS if row.get(name) is not None), None)
-        place = f"#{i // (samples or 1)}" if given is None else given
-        id = problem_id(row.get("prompt") or f"{place} {row.get('answer')}")
         own = {"problem_id": id, "greedy": row.get("greedy") is True}
         result.append(responses.set_aside(row, responses.GRADES) | own)
     sizes = {
@@ -331,9 +339,10 @@ def evaluate_completions(
 
     Args:
         rows: One dict for each completion, with its text under `completion`. Other entries, such as
-            `answer`, are passed to the rewards. Rows that have the same `prompt` are samples of one
-            problem. Without a prompt, `problem_id`, `question_id`, `uid` or `id` identifies the
-            problem. A row whose `greedy` is True counts as the greedy response and not as a sample.
+            `answer`, are passed to the rewards. Rows that have the same `prompt` and gold are
+            samples of one problem. Without a prompt, `problem_id`, `question_id`, `uid` or `id`
+            identifies the problem. A row whose `greedy` is True counts as the greedy response and
+            not as a sample.
         rewards: A list of reward functions. None means `rewards.math` if the rows have an `answer`,
             and otherwise no reward.
         samples: How many consecutive rows belong to each problem, for rows that have no prompt and
@@ -370,7 +379,9 @@ def evaluate_completions(
     outputs, notes = _baseline(baseline, judge, rows), calling.rewritten_notes(rewards, rows)
     if rows is not given:
         notes.append(rubrics.NOTE)
-    unnamed = [x for x in rows if not samples and all(x.get(k) is None for k in ("prompt", *_IDS))]
+    unnamed = [
+        x for x in rows if not samples and all(x.get(k) is None for k in ("prompt", *problems.IDS))
+    ]
     if repeats := len(unnamed) - len({(x["completion"], str(x.get("answer"))) for x in unnamed}):
         notes.append(
             f"With no prompt or id, each row counts as a problem, though {repeats} repeat others. "

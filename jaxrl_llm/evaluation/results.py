@@ -8,9 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import _hosts as hosts
-from jaxrl_llm._formats import FORMAT_VERSION, read_lines, replace_file, require_known, writing
+from jaxrl_llm._formats import (
+    FORMAT_VERSION,
+    as_recorded_today,
+    read_lines,
+    replace_file,
+    require_known,
+    whole_lines,
+    writing,
+)
 from jaxrl_llm._outputs import Output, held
-from jaxrl_llm._paths import Place, at
+from jaxrl_llm._paths import AnyPath, Place, at
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.evaluation.scores import Row, Score
 
@@ -30,8 +38,9 @@ def write(path: Path, content: Any) -> None:
 class Evaluation:
     """The result of `evaluate` or `evaluate_completions`. Print it to see a table of the scores.
 
-    Which scores there are depends on what was evaluated. A reward is binary if it is the only one
-    and is always 0 or 1.
+    Which scores there are depends on what was evaluated. The reward is binary if no completion has
+    more than one, and it is always 0 or 1. A completion that got no reward counts as 0, or as the
+    lowest reward if that is less.
 
     | Score | Meaning |
     |-|-|
@@ -42,6 +51,7 @@ class Evaluation:
     | `objective/NAME` | The mean of one reward, if there are several. The scores above sum them |
     | `win_rate` | How often the judge prefers a response to the baseline's |
     | `length_controlled_win_rate` | The win rate, estimated for replies of equal length |
+    | `monitor/NAME` | The mean of one of the task's monitors |
 
     Attributes:
         scores: The scores by name, in the order of the table above. Each has a `mean` over the
@@ -93,7 +103,7 @@ class Evaluation:
         path = at(folder)
         path = path if path.is_file() else path / "eval.json"
         try:
-            saved = json.loads(path.read_bytes())
+            saved = json.loads(path.read_bytes(), object_hook=as_recorded_today)
             require_known(saved["format_version"], path)
             scores = {
                 name: Score(x["mean"], x["interval"] and (*x["interval"],), values)
@@ -107,6 +117,21 @@ class Evaluation:
             raise InputError(f"{path} is not a result of eval. Give the --out of one.") from None
 
 
+def _sampling(folder: AnyPath) -> dict[str, Any]:
+    """The settings in an evaluation's sampling.json, which another program's file would lack."""
+    try:
+        found = as_recorded_today(dict(json.loads((folder / "sampling.json").read_bytes())))
+    except InputError:
+        raise
+    except (ValueError, TypeError):
+        found = {}
+    require(
+        "starting_policy" in found,
+        f"{folder}/sampling.json is damaged, or is not an evaluation's. Choose another out.",
+    )
+    return found
+
+
 def require_free(out: Place) -> None:
     """Refuse a folder that is not new, empty or an unfinished evaluation's."""
     folder = at(out)
@@ -117,6 +142,8 @@ def require_free(out: Place) -> None:
         not files or "sampling.json" in files,
         f"{out} holds other files. Choose an empty or new folder for out.",
     )
+    if files:
+        _sampling(folder)
 
 
 @contextlib.contextmanager
@@ -133,15 +160,20 @@ def claim(out: Place | None) -> Iterator[Output | None]:
         yield output
 
 
+def unfinished(out: Place | None) -> dict[str, Any]:
+    """The settings with which an unfinished evaluation in `out` has made completions, if any."""
+    if out is None or not any(whole_lines(at(out) / "completions.jsonl")):
+        return {}
+    require_free(out)
+    return _sampling(at(out))
+
+
 def earlier_rows(output: Output, sampling: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The completions that an unfinished evaluation made, if it sampled in the same way."""
     folder, name = output.local, output.path
     rows, now = read_lines(folder / "completions.jsonl"), json.loads(json.dumps(sampling))
     if rows:
-        try:
-            before = dict(json.loads((folder / "sampling.json").read_bytes()))
-        except (ValueError, TypeError):
-            raise InputError(f"{name}/sampling.json is damaged. Choose another out.") from None
+        before = unfinished(name)
         changed = [f"{k} was {before.get(k)!r}" for k, x in now.items() if before.get(k) != x]
         require(
             not changed,

@@ -94,7 +94,7 @@ def plan(
     topology: str,
     *,
     max_prompt_tokens: int | None = None,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     mesh: Mapping[str, int] | None = None,
     micro_batch: int | None = None,
     sample_batch: int | None = None,
@@ -129,7 +129,8 @@ def plan(
             as `"h100:8"`. The known chips are v4, v5e, v5p, v6e, a100, h100 and h200.
         max_prompt_tokens: The most tokens in a prompt. None means 1,024, or less if the model's
             context has no room for that.
-        max_new_tokens: The most tokens in a response.
+        max_new_tokens: The most tokens in a response. None means 1,024. A plan reads no data, so
+            give both limits if your prompts or responses are longer.
         mesh: A mesh to try first, as `train` takes it. If it does not fit, other layouts are tried.
             None searches from the start.
         micro_batch: As in `train`. With None, the search chooses it. A `mesh` that you give is
@@ -179,7 +180,7 @@ def plan(
         f"attention={policy.attention!r} does not run on {chips.name} in {policy.dtype}. "
         f"Use {kernels}.",
     )
-    limits = policy.longest_prompt, max_new_tokens
+    limits = policy.longest_prompt, policy.max_new_tokens
     typical = Lengths.checked(mean_prompt_tokens, mean_new_tokens, length_spread, limits)
     frozen = None if teacher is None else blank_teacher(teacher, policy)
     for each in filter(None, (policy, frozen)):

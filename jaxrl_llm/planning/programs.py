@@ -13,9 +13,9 @@ import numpy as np
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import Config, tensors
 from jaxrl_llm.models.kernels.choice import for_platform
-from jaxrl_llm.policies import LanguageModel
-from jaxrl_llm.policies.language import prompt_limit
-from jaxrl_llm.policies.loading import NEW_TOKENS, read_config, settings_folder
+from jaxrl_llm.policies import LanguageModel, running
+from jaxrl_llm.policies.limits import usual_new_tokens
+from jaxrl_llm.policies.loading import read_config, settings_folder
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.run.compiler import Compiler
 from jaxrl_llm.run.dry_run import as_if_graded
@@ -28,6 +28,8 @@ from jaxrl_llm.step.state import initial
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
+_PROMPT_WITHOUT_DATA = 1024  # tokens
+
 
 class Program(NamedTuple):
     name: str
@@ -39,21 +41,24 @@ def blank_policy(
     model: str | Path,
     platform: str,
     *,
-    max_new_tokens: int = NEW_TOKENS,
+    max_new_tokens: int | None = None,
     max_prompt_tokens: int | None = None,
     lora_rank: int | None = None,
     **fields: Any,
 ) -> LanguageModel:
     """A model with shapes in place of weights, from its config alone."""
     config = read_config(settings_folder(model))
+    new = max_new_tokens or int(usual_new_tokens(config, max_prompt_tokens, thinks=False))
+    prompt = max_prompt_tokens or max(1, min(_PROMPT_WITHOUT_DATA, config.context - new))
+    running.check_context(config, prompt, new)
     dtype = fields.setdefault("dtype", "float32" if platform == "cpu" else "bfloat16")
     fields.setdefault("attention", for_platform(platform, dtype, config.head_dim))
     policy = LanguageModel(
         params=tensors.shapes(config),
         config=config,
         stop_ids=(0,),
-        max_new_tokens=max_new_tokens,
-        max_prompt_tokens=prompt_limit(config, max_prompt_tokens, max_new_tokens),
+        max_new_tokens=new,
+        max_prompt_tokens=prompt,
         **fields,
     )
     if lora_rank is not None:

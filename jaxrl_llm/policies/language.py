@@ -28,13 +28,6 @@ Shapes = Literal["fitted", "fixed"]
 _static = partial(struct.field, pytree_node=False)
 
 
-def prompt_limit(config: Config, given: int | None, new: int) -> int:
-    """The longest prompt: by default 1,024 tokens, or what the context has room for."""
-    limit = given or max(1, min(1024, config.context - new))
-    running.check_context(config, limit, new)
-    return limit
-
-
 class LanguageModel(Policy, kw_only=True):
     """A transformer language model with its tokenizer and its sampling settings.
 

@@ -2,45 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from jax.sharding import Mesh
 
-from jaxrl_llm._formats import checkpoint_step, read_settings, run_folder
+from jaxrl_llm._formats import START, run_folder
 from jaxrl_llm._paths import Place
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Config, hub, layout, lora, peft, stop_strings, tensors, weights
 from jaxrl_llm.models.kernels.choice import Attention, available
 from jaxrl_llm.models.tokenizer import Tokenizer
+from jaxrl_llm.policies import origins, running
 from jaxrl_llm.policies.base import digest
-from jaxrl_llm.policies.language import LanguageModel, Shapes, prompt_limit
-
-NEW_TOKENS = 256
-
-
-def run_settings(model: str | Path) -> dict[str, Any] | None:
-    """The settings of the run, if `model` is a run's folder or one of its checkpoints."""
-    folder = run_folder(model)
-    config = folder / "config.json"
-    if not config.is_file() or "format_version" not in hub.read_json(config):
-        return None
-    settings = read_settings(folder)
-    require(
-        settings.get("kind") == "run" and settings.get("model", "tiny") != "tiny",
-        f"{model} is not a run that trained a language model. Give the folder of one that did.",
-    )
-    return settings
+from jaxrl_llm.policies.language import LanguageModel, Shapes
+from jaxrl_llm.policies.limits import usual_new_tokens
 
 
 def settings_folder(model: str | Path) -> Path:
     """Find the folder that holds a model's tokenizer, and from which `read_config` can start.
 
-    For a run, that is the folder of the model that it started from. For a PEFT adapter that has no
-    tokenizer, it is the folder of the base model.
+    A run has its own. For a PEFT adapter that has no tokenizer, it is the folder of the base model.
     """
-    if run := run_settings(model):
-        return settings_folder(run["model"])
+    if run := origins.run_settings(model):
+        start = run_folder(model) / START
+        # A run of an earlier release has only the name of the model that it started from.
+        return (
+            hub.fetch(start, hub.SETTINGS) if origins.kept(start) else settings_folder(run["model"])
+        )
     folder = hub.fetch(model, hub.SETTINGS)
     return folder if hub.has_tokenizer(folder) else peft.base_folder(model)
 
@@ -50,40 +39,52 @@ def read_config(model: str | Path) -> Config:
     return Config.from_hugging_face(hub.read_json(peft.base_folder(model) / "config.json"))
 
 
-def full_name(model: str | Path) -> str:
-    if step := checkpoint_step(model):  # since RUN/best may later be another
-        return str(run_folder(model).resolve() / "checkpoints" / str(step))
-    return hub.name_of(model)
-
-
-def require_frozen(model: str | Path, run: Mapping[str, Any], base_digest: str) -> None:
-    require(
-        base_digest == run["frozen_weights"],
-        f"The adapters in {model} were trained on other weights than {run['model']} has now. "
-        "Put those weights back there.",
+def without_weights(
+    model: str,
+    max_new_tokens: int | None = None,
+    max_prompt_tokens: int | None = None,
+    thinking: bool = True,
+    stop: Sequence[str] = (),
+) -> LanguageModel:
+    """A model's tokenizer, architecture and limits, for what comes before its weights load."""
+    folder = settings_folder(model)
+    config, tokenizer = read_config(folder), Tokenizer(folder, stop)
+    if max_new_tokens is None:
+        thinks = thinking and tokenizer.writes_traces
+        max_new_tokens = usual_new_tokens(config, max_prompt_tokens, thinks)
+    running.check_context(config, max_prompt_tokens or 1, max_new_tokens)
+    return LanguageModel(
+        params=None,
+        config=config,
+        tokenizer=tokenizer,
+        stop_ids=tokenizer.stop_ids,
+        max_new_tokens=max_new_tokens,
+        max_prompt_tokens=max_prompt_tokens,
+        thinking=thinking,
+        name=origins.full_name(model),
     )
 
 
-def _with_weights(blank: LanguageModel, model: str | Path, mesh: Mesh | None) -> LanguageModel:
-    target, run = layout.placed_shapes(tensors.shapes(blank.config), mesh), run_settings(model)
-    if not run:
+def _with_weights(blank: LanguageModel, model: str, mesh: Mesh | None) -> LanguageModel:
+    origin = origins.find(model, blank.config)
+    target = layout.placed_shapes(tensors.shapes(blank.config), mesh)
+    if origin.saved:
+        params = origin.saved.restore({"params": target})["params"]
+    else:
         require(
-            read_config(model) == blank.config,
+            origin.expected or read_config(origin.name) == blank.config,
             f"The config.json of the adapter {model} differs from its base's. Download it, and "
             "remove that file.",
         )
-        params = weights.load(model, blank.config, target)
-        return blank.replace(params=params, base_name=full_name(model))
-    from jaxrl_llm._checkpoints import Saved
-
-    policy = blank.replace(base_name=full_name(model))
-    if run["lora_rank"]:
-        policy = _adapted(
-            _with_weights(blank, run["model"], mesh), run["lora_rank"], run["lora_alpha"]
-        )
-        require_frozen(model, run, digest(policy.base))
-        target = layout.placed_shapes(policy.params, mesh)
-    saved = Saved(run_folder(model) / "checkpoints", checkpoint_step(model))
+        params = weights.load(origin.name, blank.config, target)
+    if origin.expected:
+        origin.require_unchanged(model, digest(params))
+    policy = blank.replace(params=params, base_name=origin.name)
+    if origin.adapters is None:
+        return policy
+    saved, rank, alpha = origin.adapters
+    policy = policy.with_lora(rank, alpha)
+    target = layout.placed_shapes(policy.params, mesh)
     return policy.replace(params=saved.restore({"params": target})["params"])
 
 
@@ -103,7 +104,7 @@ def _adapted(policy: LanguageModel, rank: int | None, alpha: float | None) -> La
 def language_model(
     model: Place,
     *,
-    max_new_tokens: int = NEW_TOKENS,
+    max_new_tokens: int | None = None,
     max_prompt_tokens: int | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
@@ -133,15 +134,17 @@ def language_model(
 
     Args:
         model: A Hugging Face Hub id, a folder with a config, a tokenizer and safetensors weights,
-            or a run folder. A run folder gives its newest checkpoint, and `RUN/best` or
-            `RUN/checkpoints/STEP` gives another. A PEFT adapter, alone or beside the weights, is
-            merged into its base model. A folder may be in a bucket (`gs://` or `s3://`).
+            or a run folder. A run folder gives its newest checkpoint, and `RUN/best`,
+            `RUN/checkpoints/STEP` or `RUN/start` gives other weights. A PEFT adapter, alone or
+            beside the weights, is merged into its base model. A folder may be in a bucket (`gs://`
+            or `s3://`).
         max_new_tokens: The most tokens in a response, including its stop token. In an episode, this
-            bounds all the turns and observations together.
+            bounds all the turns and observations together. None means 1,024, or 4,096 for a model
+            that writes a reasoning trace, within half of the context. `train`, `sweep` and
+            `evaluate` then fit it to their data, so that the data's own responses are not cut.
         max_prompt_tokens: The most tokens in a prompt. Prompts are never cut: training and
             evaluation drop longer ones and say how many, and `encode` and `generate` raise an
-            error. None means 1,024, or less if the model's context has no room for that beside the
-            response.
+            error. None means whatever the model's context has room for beside the response.
         temperature: The logits are divided by this, both in sampling and in the log-probs that are
             trained on. With 0, sampling takes the likeliest token and the logits are not scaled.
         top_k: Sample only among this many of the likeliest tokens. None sets no such limit.
@@ -149,8 +152,8 @@ def language_model(
             is above 0 and at most 1. None sets no such limit.
         thinking: Whether a reasoning model, such as Qwen3, may write a reasoning trace before it
             answers. False ends each prompt with an empty trace. It has no effect on other models.
-        stop: A string, or a list of strings, that ends a response. The stop string and anything
-            after it are removed from the response's text.
+        stop: A string, or a list of strings, that ends a response. The response's text keeps a
+            stop string that closes something, such as `</answer>`, and loses any other.
         dtype: The type to compute in. None means float32 on a CPU and bfloat16 elsewhere. The
             weights themselves are always stored in float32.
         attention: Which kernels to use for attention and for mixture-of-experts layers. `"plain"`
@@ -187,8 +190,8 @@ def language_model(
         lora.check(lora_rank, lora_alpha)
     stop = stop_strings.checked(stop)
     dtype = dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    folder = settings_folder(model)
-    config = read_config(folder)
+    blank = without_weights(model, max_new_tokens, max_prompt_tokens, thinking, stop)
+    config = blank.config
     kernel = available(jax.local_devices()[0], dtype, config.head_dim)
     require(
         attention in (None, "plain", kernel),
@@ -197,27 +200,19 @@ def language_model(
     )
     devices = layout.make_mesh(mesh, may_leave_any=True) if mesh else None
     layout.check(config, mesh or {})
-    max_prompt_tokens = prompt_limit(config, max_prompt_tokens, max_new_tokens)
-    tokenizer = Tokenizer(folder, stop)
+    tokenizer = blank.tokenizer
+    assert tokenizer is not None
     require(
         tokenizer.size <= config.vocab_size,
         f"The tokenizer has {tokenizer.size} ids but the model only {config.vocab_size}. "
         "Use the tokenizer that belongs to this model.",
     )
-    blank = LanguageModel(
-        params=None,
-        config=config,
-        tokenizer=tokenizer,
-        stop_ids=tokenizer.stop_ids,
-        max_new_tokens=max_new_tokens,
-        max_prompt_tokens=max_prompt_tokens,
+    blank = blank.replace(
         temperature=float(temperature),
         top_k=top_k,
         top_p=None if top_p == 1 else top_p,
-        thinking=thinking,
         dtype=dtype,
         attention=attention or kernel,
         shapes=shapes or "fitted",
-        name=full_name(model),
     )
     return _adapted(_with_weights(blank, model, devices), lora_rank, lora_alpha)

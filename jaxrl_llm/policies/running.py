@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.models import Config, Decoder, layout, lora
+from jaxrl_llm.models import Config, Decoder, costs, layout, lora
 from jaxrl_llm.models.config import layer_kinds, mixer_features
 from jaxrl_llm.models.stop_strings import Matcher
 from jaxrl_llm.policies.base import Policy
@@ -141,6 +141,13 @@ def matcher(policy: "LanguageModel") -> Matcher | None:
     return policy.tokenizer.endings.matcher if policy.tokenizer else None
 
 
+def _fitting_slots(policy: "LanguageModel") -> int:
+    """How many responses of the greatest length have room for their keys and values."""
+    c, item = policy.config, jnp.dtype(policy.dtype).itemsize
+    each = 2 * item * c.kv_heads * c.head_dim * int(costs.keys_seen(c, policy.max_new_tokens))
+    return max(1, USUAL_BYTES // max(each, 1))
+
+
 def sampler(
     policy: "LanguageModel",
     prompts: Prompts,
@@ -153,11 +160,15 @@ def sampler(
     """Build the sampler for a batch of prompts.
 
     `slots` is the most responses that are decoded at once. By default that is all of them, except
-    on a CPU, where it is `_CPU_SLOTS` for each shard of the batch.
+    on a CPU, where it is `_CPU_SLOTS` for each shard of the batch. A CPU also takes no more than
+    fit in `USUAL_BYTES`.
     """
     check_context(policy.config, prompts.tokens.shape[1], policy.max_new_tokens)
     on_cpu = (platform or jax.default_backend()) == "cpu"
     usual = _CPU_SLOTS * layout.batch_shards(layout.sizes()) if on_cpu else len(prompts.ids) * group
+    slots = slots or usual
+    if on_cpu:
+        slots = min(slots, _fitting_slots(policy) * layout.batch_shards(layout.sizes()))
     part = Part.on_mesh(policy.config.vocab_size)
     return Sampler(
         network=network(policy),
@@ -169,7 +180,7 @@ def sampler(
         greedy=jnp.logical_or(greedy, policy.temperature == 0),
         stop_ids=policy.stop_ids,
         matcher=matcher(policy),
-        slots=slots or usual,
+        slots=slots,
         prefill_tokens=_CPU_PREFILL if on_cpu else ACCELERATOR_PREFILL,
         narrow=policy.shapes == "fitted",
     )

@@ -1,7 +1,7 @@
 """Choose the source of rollouts that a task and a method need."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.episodes.data import encoded
@@ -15,13 +15,27 @@ from jaxrl_llm.run.offline_source import OfflineSource
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.source import Source
 from jaxrl_llm.run.text_source import TextSource
-from jaxrl_llm.step.setup import Setup
+from jaxrl_llm.step.setup import Needs, Setup
 from jaxrl_llm.step.sizes import Sizes
-from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks import DeviceTask, TextTask, limits
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.given import Given
 from jaxrl_llm.tasks.privileged import Privileged
 from jaxrl_llm.tasks.text import columns_of, for_held_out
+
+
+def with_limits(
+    policy: Policy,
+    teacher: Policy | None,
+    task: TextTask | DeviceTask,
+    methods: Sequence[Method],
+    stored: Mapping[str, Any],
+) -> Policy:
+    """The policy with length limits that suit these methods and the task, where it has none."""
+    offline = [x for x in methods if x.offline and not getattr(task, "rewards", None)]
+    paired = any(Needs.of(method).pairs for method in offline)
+    options = {"given": bool(offline), "paired": paired}
+    return limits.fitted(policy, task, **options, teacher=teacher, stored=stored)
 
 
 class Sources:

@@ -17,16 +17,18 @@ from jaxrl_llm import __version__, _by_name
 from jaxrl_llm import _hosts as hosts
 from jaxrl_llm._formats import (
     FORMAT_VERSION,
+    START,
+    TEACHER,
+    has_steps,
     read_lines,
     read_settings,
     replace_file,
-    saved_steps,
-    whole_lines,
     writing,
 )
 from jaxrl_llm._outputs import Output, held, require_shared
 from jaxrl_llm._paths import AnyPath, Place, at
 from jaxrl_llm.errors import require
+from jaxrl_llm.policies import Policy, keeping
 from jaxrl_llm.run import identity
 from jaxrl_llm.run.progress import Progress
 
@@ -64,13 +66,27 @@ def _environment() -> dict[str, Any]:
     }
 
 
+def stored_settings(out: AnyPath | None) -> dict[str, Any]:
+    """The settings of the run or the sweep that would resume in `out`, or none if it is new."""
+    with hosts.together():
+        resumes = out and (out / "config.json").is_file() and has_steps(out)
+        found = read_settings(out) if out and resumes else {}
+    return hosts.first(found)
+
+
+def keep_models(path: AnyPath | None, policy: Policy, teacher: Policy | None) -> None:
+    """Put the models that a run or a sweep starts from in its folder. Every host must call this."""
+    if path:
+        keeping.keep(policy, path / START)
+        keeping.keep(teacher, path / TEACHER)
+
+
 def _check(path: AnyPath, settings: Mapping[str, Any]) -> list[str]:
     """Refuse to mix this run with another, or with other files. Returns any cautions."""
     if all(file.name.startswith(".") for file in path.iterdir()):
         return []
     before = read_settings(path)
-    has_steps = saved_steps(path / "checkpoints") or any(whole_lines(path / "metrics.jsonl"))
-    if not (has_steps or any(path.glob("lanes/*/*.npz"))):
+    if not has_steps(path):
         return []
     changed = identity.changes(before, settings)
     require(

@@ -11,8 +11,11 @@ from jax import Array
 from jaxrl_llm._formats import FREE_SETTINGS, differing
 from jaxrl_llm.method import SETTINGS, Method, is_stale
 from jaxrl_llm.policies.base import Policy, digest
+from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.run import earlier_code, user_code
 from jaxrl_llm.run.dry_run import probe, wide_probe
+from jaxrl_llm.step import by_tensor
+from jaxrl_llm.step.setup import Needs
 
 
 def describe(method: Method) -> dict[str, Any]:
@@ -26,6 +29,21 @@ def describe(method: Method) -> dict[str, Any]:
             "critic_optimizer": method.critic.optimizer,
         }
     return {"method": method.name, **method.hyperparameters, **fields}
+
+
+def describe_optimizers(methods: Sequence[Method], policy: Policy) -> dict[str, Any]:
+    """Whether any optimiser gets the model's tensors one by one, which shapes its state."""
+    is_used = any(by_tensor.is_used_by(method, policy) for method in methods)
+    return {"optimizer_by_tensor": True} if is_used else {}
+
+
+def describe_for_evaluation(method: Method, policy: Policy) -> dict[str, Any]:
+    """What `eval` must know of a run, beyond its settings. `policy` has the user's own limits."""
+    facts = {
+        "fitted_limit": isinstance(policy.max_new_tokens, Unset),
+        "answers_only": Needs.of(method).pairs,
+    }
+    return {name: True for name, x in facts.items() if x}
 
 
 def describe_teacher(teacher: Policy | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrl_llm import _by_name
 from jaxrl_llm import _hosts as hosts
+from jaxrl_llm._best import comparable
 from jaxrl_llm._outputs import working_copy
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.run import stopping
@@ -135,10 +136,8 @@ def _called_back(
 
 def _out_of_patience(record: Record, patience: int | None) -> str:
     """A reason to stop, if so many evaluations in a row have not beaten an earlier one."""
-    scores = np.array([line["reward"] for line in record.held_out] if patience else [], float)
-    if not (patience and np.isfinite(scores).any()):
-        return ""
-    if len(scores) - 1 - np.nanargmax(scores) < patience:
+    scores = [*comparable(record.held_out, record.rewards_edited_at).values()] if patience else []
+    if not (patience and scores) or len(scores) - 1 - np.argmax(scores) < patience:
         return ""
     return f"the held-out score has not improved in {patience} evaluation(s)"
 
@@ -150,7 +149,7 @@ def _evaluate(source: Source, state: State, record: Record, samples: int) -> Non
         result = {"step": record.step, **result}
         record.add_held_out(result)
     if result and not state.step.shape:
-        record.progress.held_out(result)
+        record.progress.held_out(result, source.is_pass_or_fail)
 
 
 @contextlib.contextmanager

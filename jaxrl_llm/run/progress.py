@@ -97,7 +97,7 @@ class Progress:
             f"length {line['length']:.1f}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
         )
 
-    def held_out(self, result: Mapping[str, Any]) -> None:
+    def held_out(self, result: Mapping[str, Any], is_accuracy: bool) -> None:
         """Show a held-out score and its examples, whose text is quoted and so stays inert."""
         when = f"after {result['step']} steps" if result["step"] else "before training"
         if fit := next((name for name in FITS if name in result), None):
@@ -107,14 +107,21 @@ class Progress:
             self.say(f"Held-out KL to the teacher {when}: {result['kl_teacher']:.3f} a token")
             if "greedy" not in result["intervals"]:
                 return
-        name, style = ("accuracy", ".1%") if "accuracy" in result else ("reward", ".3f")
+        if not result["problems"]:
+            self.say(f"Held-out reward {when}: none, since no response got a reward")
+            return
+        name, style = ("accuracy", ".1%") if is_accuracy else ("reward", ".3f")
         ends = " to ".join(f"{x:{style}}" for x in result["interval"] or ())
         about = f"{result['problems']} problems, greedy" + f", 95% interval {ends}" * bool(ends)
-        self.say(f"Held-out {name} {when}: {result[name]:{style}} ({about})")
+        if ungraded := result.get("ungraded"):
+            about += f"; {ungraded} got no reward and count as the worst"
+        self.say(f"Held-out {name} {when}: {result['reward']:{style}} ({about})")
         if others := [f"{x} {result[x]:{style}}" for x in result["intervals"] if "@" in x]:
             self.say(f"  {', '.join(others)}")
         for example in result["examples"]:
-            self.say(f"  {_exchange(example)}  reward {sum(example['rewards'].values()):g}")
+            known = [x for x in example["rewards"].values() if x is not None and not np.isnan(x)]
+            reward = f"{sum(known):g}" if known else "missing"
+            self.say(f"  {_exchange(example)}  reward {reward}")
 
 
 class Stopwatch:

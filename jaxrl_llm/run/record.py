@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxrl_llm import _hosts as hosts
 from jaxrl_llm import report
-from jaxrl_llm._formats import best_step, read_settings
+from jaxrl_llm._best import best_step
+from jaxrl_llm._formats import is_earlier, read_settings
 from jaxrl_llm._paths import AnyPath
 from jaxrl_llm.errors import require
 from jaxrl_llm.report import page
 from jaxrl_llm.report.logs import columns
-from jaxrl_llm.run import migrations
+from jaxrl_llm.run import identity, migrations
 from jaxrl_llm.run.folder import Folder
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.trackers import Tracker
@@ -43,6 +44,7 @@ class Record:
             self.saved_step = self.checkpoints.latest
         self.step = self.saved_step  # the last one that is logged
         self.had_stopped = False  # whether the run had stopped early at the step it resumes from
+        self.rewards_edited_at: int | None = None  # the last step before the rewards' code changed
 
     def _require_held(self) -> None:
         if self.folder:
@@ -136,6 +138,7 @@ class RunRecord(Record):
         super().__init__(path, folder, progress)
         self._config, self._is_first_release = dict(config), False
         self.tracker, self._next_report = Tracker(()), 0.0
+        self._best: int | None = None
         if self.saved_step:
             with hosts.together():
                 before = read_settings(folder.local) if folder else {}
@@ -144,15 +147,24 @@ class RunRecord(Record):
             self._config |= {name: config[name] or before.get(name) for name in _KEEPING}
             self.had_stopped = before.get("stopped_at") == self.saved_step
             self._is_first_release = migrations.is_first_release(before)
+            self.rewards_edited_at = before.get("rewards_edited_at")
+            if identity.rewards_were_edited(before, config):
+                self.rewards_edited_at = self.saved_step
+            protected = before.get("never_removed", [])
+            if is_earlier(before) and "lora_rank" in before:
+                protected = migrations.built_upon(before, self.checkpoints.steps)
+            self.checkpoints.kept.protected = protected
+            own = {"rewards_edited_at": self.rewards_edited_at, "never_removed": protected}
+            self._config |= {name: x for name, x in own.items() if x}
         if path:
             self.checkpoints.kept.newest = self._config["keep_checkpoints"] or 2
 
     def keep_best(self, state: State) -> None:
         if self.path and self._config["keep_best"]:
-            within_reach = {*self.checkpoints.steps, self.step}
-            best = best_step(line for line in self.held_out if line["step"] in within_reach)
-            self.checkpoints.kept.best = best
-            if best == self.step:
+            within_reach = {0, *self.checkpoints.steps, self.step}
+            self._best = best_step(self.held_out, within_reach, self.rewards_edited_at)
+            self.checkpoints.kept.best = self._best
+            if self._best == self.step:
                 self.save(state)
 
     def note_early_stop(self) -> None:
@@ -234,9 +246,8 @@ class RunRecord(Record):
             self.folder.output.require_held()
             report.write([self.folder.local], self.folder.local / "report.html")
             self.folder.output.upload()
-            if best := self.checkpoints.kept.best:
-                self.progress.say(
-                    f"The best held-out score was at step {best}: {self.path / 'best'}"
-                )
+            if self._best is not None:
+                when = f"at step {self._best}" if self._best else "before training"
+                self.progress.say(f"The best held-out score was {when}: {self.path / 'best'}")
             for warning in report.warnings(self.folder.local):
                 self.progress.say(f"Warning: {warning}")

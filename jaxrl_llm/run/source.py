@@ -50,6 +50,11 @@ class Source:
         """The score on the task's held-out prompts, if it has any."""
         return None
 
+    @property
+    def is_pass_or_fail(self) -> bool:
+        """Whether the reward is known to be always 0 or 1, so that its mean is an accuracy."""
+        return False
+
     def load_rewards(self, mesh: Mesh | None) -> None:
         """Load the task's reward models, which the hosts then share."""
 

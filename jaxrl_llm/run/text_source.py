@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm import _hosts as hosts
+from jaxrl_llm.rewards import maths
 from jaxrl_llm.rewards.calling import grades_by_group, load_onto
 from jaxrl_llm.rollout import Prompts, Rollout, lengths_of
 from jaxrl_llm.run import held_out, stopping
@@ -33,9 +34,11 @@ from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.encoded import Encoded, bucket
 from jaxrl_llm.tasks.privileged import Privileged
+from jaxrl_llm.tasks.sums import right_sum
 
 # Seconds of grading in a round that repay a few more parts, each of which unstacks the weights.
 _CPU_OVERLAP, _ACCELERATOR_OVERLAP = 5.0, 0.2
+_PASS_OR_FAIL = (maths.math, maths.finished_math, maths.marked_math, right_sum)
 
 
 class Collected(NamedTuple):
@@ -117,6 +120,11 @@ class TextSource(Source):
             return state
         after: State = self.compiler("_carry", _with_carried, state, carried, donate=True)
         return after
+
+    @property
+    def is_pass_or_fail(self) -> bool:
+        rewards = self.data.task.rewards
+        return len(rewards) == 1 and rewards[0] in _PASS_OR_FAIL
 
     def load_rewards(self, mesh: Mesh | None) -> None:
         with hosts.together():

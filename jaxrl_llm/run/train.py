@@ -15,8 +15,8 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.recipes import Recipe, configure
-from jaxrl_llm.run import checks, folder, identity, migrations, stopping, trackers
-from jaxrl_llm.run.choose_source import Sources
+from jaxrl_llm.run import checks, earlier_rows, folder, identity, migrations, stopping, trackers
+from jaxrl_llm.run.choose_source import Sources, with_limits
 from jaxrl_llm.run.compiler import Compiler
 from jaxrl_llm.run.loop import CHECKPOINT_MINUTES, Callback, Schedule, loop
 from jaxrl_llm.run.progress import Progress
@@ -138,7 +138,8 @@ def train(
             minutes after the last checkpoint. `float("inf")` turns that off.
         keep_checkpoints: How many of the newest checkpoints to keep. None means 2.
         keep_best: Whether to also keep the checkpoint with the best held-out score, which
-            `policies.language_model` loads as `OUT/best`. It needs `out` and `eval_every`.
+            `policies.language_model` loads as `OUT/best`. That is the starting model if no step
+            beats it. It needs `out` and `eval_every`.
         eval_every: The number of steps between evaluations on the held-out prompts. With None, they
             are evaluated only at the start and the end.
         eval_samples: How many responses to sample for each held-out prompt in addition to the
@@ -192,18 +193,27 @@ def train(
     shown, mesh = Progress(progress), mesh or layout.mesh_of(policy)
     sizes = Sizes.on_devices(method.prompts, micro_batch, mesh, sample_batch, sampler_devices)
     assert sizes.mesh is not None
-    source = Sources(policy, teacher, task, steps, shown).make(method, sizes, Compiler)
+    stored = folder.stored_settings(out)
+    task = earlier_rows.restored(task, stored, shown)
+    prompted, as_stored = migrations.with_its_prompts(policy, stored)
+    fitted = with_limits(prompted, teacher, task, [method], stored)
+    source = Sources(fitted, teacher, task, steps, shown).make(method, sizes, Compiler)
     sizes.sampler_calls(source.setup.needs.prompts)
     width = source.widest_prompts().tokens.shape[-1]
+    optimizers = identity.describe_optimizers([method], policy)
+    stacked = migrations.has_stacked_optimizer(optimizers, out, shown)
+    source.compiler.setup = source.setup.replace(stacked_optimizer=stacked)
     source.compiler.setup = checks.for_terms(source.setup, width, shown)
     if sampler_devices and isinstance(source, TextSource):
         source.sample_apart(sizes.for_sampler(sampler_devices))
 
     timing["checkpoint_every"] = checkpoint_every or source.stride(steps)
     schedule = dataclasses.replace(schedule, **timing)
-    config = {"kind": "run"} | identity.describe(method) | policy.describe() | task.describe()
+    config = {"kind": "run"} | identity.describe(method) | fitted.describe() | task.describe()
     config |= identity.describe_teacher(teacher) | timing | {"seed": seed, "mesh": sizes.mesh.shape}
     config |= {"micro_batch": micro_batch, "sample_batch": sample_batch}
+    config |= as_stored | ({} if stacked else optimizers)
+    config |= identity.describe_for_evaluation(method, policy)
     hosts.require_same(folder.plain(config))
     if out:
         config |= identity.describe_code([method], task, source.setup.num_prompts)
@@ -213,6 +223,7 @@ def train(
         record = RunRecord(path, files, config, shown)
         source.load_rewards(sizes.mesh)
         state = record.resume(source.start(seed), steps)
+        folder.keep_models(path, policy, teacher)
         source.release_start(donate)
         with hosts.together():
             if files and track:

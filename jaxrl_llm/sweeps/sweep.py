@@ -19,8 +19,8 @@ from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.evaluation.runs import Runs, build, save
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.run import checks, folder, identity, migrations, stopping
-from jaxrl_llm.run.choose_source import Sources
+from jaxrl_llm.run import checks, earlier_rows, folder, identity, migrations, stopping
+from jaxrl_llm.run.choose_source import Sources, with_limits
 from jaxrl_llm.run.loop import Schedule, loop
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.source import Source
@@ -186,7 +186,9 @@ def sweep(
     require_counts(steps=steps, max_lanes=max_lanes)
     shown, out = Progress(progress), at(out) if out else None
     layout = Grid.checked(method, grid, seeds, migrations.earlier_defaults(out) | settings)
-    sources, count = Sources(policy, teacher, task, steps, shown), math.prod(layout.shape)
+    stored = folder.stored_settings(out)
+    task = earlier_rows.restored(task, stored, shown)
+    count = math.prod(layout.shape)
     kept = count * (steps * _BYTES_PER_STEP + keep_policies * bytes_of(policy.params))
     require(
         kept <= memory.host_bytes(),
@@ -198,13 +200,18 @@ def sweep(
     for program in programs:
         checks.check_method(program.fullest, task, teacher is not None)
         check_traceable(program, len(task.reward_names), checks.size_of(task))
+    optimizers = identity.describe_optimizers([program.fullest for program in programs], policy)
+    stacked = migrations.has_stacked_optimizer(optimizers, out, shown)
+    prompted, as_stored = migrations.with_its_prompts(policy, stored)
+    fitted = with_limits(prompted, teacher, task, [program.fullest for program in programs], stored)
+    sources = Sources(fitted, teacher, task, steps, shown)
 
     def source_of(program: Program, width: int | None = None) -> Source:
         compiler = partial(LaneCompiler, program=program, width=width)
         source = sources.make(program.general, Sizes(micro_batch), compiler)
         fullest = source.setup.replace(method=program.fullest)
         sizes = checks.for_terms(fullest, source.widest_prompts().tokens.shape[-1], shown).sizes
-        source.compiler.setup = source.setup.replace(sizes=sizes)
+        source.compiler.setup = source.setup.replace(sizes=sizes, stacked_optimizer=stacked)
         return source
 
     def train_program(number: int, program: Program, width: int) -> None:
@@ -233,7 +240,8 @@ def sweep(
         {name: value for name, value in each.items() if name not in layout.axes or name == "method"}
         for each in described.values()
     ]
-    config |= policy.describe() | task.describe() | identity.describe_teacher(teacher)
+    config |= fitted.describe() | task.describe() | identity.describe_teacher(teacher)
+    config |= as_stored | ({} if stacked else optimizers)
     hosts.require_same(folder.plain(config))
     if out:
         config |= identity.describe_code(
@@ -255,6 +263,7 @@ def sweep(
                 files.write_config(config)
                 widths = _widths_as_before(widths, path / "lanes")
         widths = hosts.first(widths)
+        folder.keep_models(path, policy, teacher)
         source.load_rewards(None)
         try:
             for number, (program, width) in enumerate(zip(programs, widths, strict=True), 1):

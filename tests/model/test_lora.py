@@ -50,7 +50,7 @@ def adapted(model_folder):
 @pytest.fixture(scope="module")
 def task():
     rows = [{"prompt": "x" * (1 + i)} for i in range(12)]
-    return tasks.TextTask(rows, [low_ids], held_out=rows[:5])
+    return tasks.TextTask(rows, [low_ids], held_out=[{"prompt": "y" * (1 + i)} for i in range(5)])
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from tiny import ONE, assert_close
 import jaxrl_llm
 from jaxrl_llm import InputError, evaluate, evaluate_completions, methods, policies, rewards, tasks
 from jaxrl_llm.cli.evaluate import Eval
+from jaxrl_llm.data import table
 from jaxrl_llm.evaluation import sampling, scores, wins
 from jaxrl_llm.policies import generation
 from jaxrl_llm.run import held_out
@@ -88,7 +89,7 @@ def test_problems_count_equally_and_one_without_a_gold_is_left_out():
     rows = [*answers("111111", "22"), {"prompt": "No gold", "completion": "1"}]
     result = evaluate_completions(rows)
     assert (result.accuracy, result.problems) == (0.5, 2)
-    assert "1 of 9 completions got no reward and are left out." in result.notes
+    assert "1 of 9 completions have no gold answer and are left out." in result.notes
 
 
 def test_other_rewards_get_a_mean_and_an_interval_that_is_never_a_point():
@@ -106,16 +107,16 @@ def test_other_rewards_get_a_mean_and_an_interval_that_is_never_a_point():
     assert low < 7 < high
 
 
-def test_a_sum_that_lacks_one_reward_is_missing_and_counted():
+def test_a_sum_that_lacks_one_reward_is_taken_as_in_training():
     def half(completions):
         return [10, None]
 
     result = evaluate_completions(answers("1", "1"), [rewards.math, half])
-    assert [row["reward"] for row in result.rows] == [11, None]
-    assert (result.scores["avg@1"].mean, len(result.scores["objective/math"].by_problem)) == (11, 2)
-    assert result.notes == [
-        "1 of 2 completions lack one of the rewards and are left out of their sum."
-    ]
+    assert [row["reward"] for row in result.rows] == [11, 1]
+    assert (result.scores["avg@1"].mean, len(result.scores["objective/half"].by_problem)) == (6, 1)
+    one_group = evaluate_completions(answers("12"), [rewards.math, half])
+    wanted = jaxrl_llm.advantages.total(np.array([[[1, 10], [0, np.nan]]]))[0].tolist()
+    assert [row["reward"] for row in one_group.rows] == wanted == [11, 10]
 
 
 def test_one_of_two_columns_of_responses_must_be_chosen(tmp_path):
@@ -155,8 +156,9 @@ def test_a_runs_folder_is_evaluated_as_it_was_trained(model_folder, tmp_path):
     options = {"steps": 1, "prompts": 2, "group": 2, "seed": 3, "progress": False}
     jaxrl_llm.train(methods.dr_grpo, policy, task, mesh=ONE, out=run, **options)
     data = save(tmp_path / "data.jsonl", PROBLEMS[:2])
-    command("--model", run, "--data", data, "--max-new-tokens", 3, "--out", tmp_path / "out")
+    command("--model", run, "--data", data, "--reward", "brevity", "--out", tmp_path / "out")
     settings = read(tmp_path / "out/eval.json")["settings"]
+    assert settings["max_new_tokens"] == 3
     assert [settings[x] for x in ("thinking", "system", "training_seed")] == [False, "S", 3]
 
 
@@ -247,7 +249,7 @@ def test_bad_input_is_refused_before_a_model_is_loaded(flags, message, tmp_path,
 
 
 def test_a_benchmarks_name_gives_its_hub_id_and_split(monkeypatch):
-    monkeypatch.setattr(jaxrl_llm.data, "load", lambda *args, **options: (*args, options))
+    monkeypatch.setattr(table, "load_for", lambda read, id, to_score, **options: (id, options))
     assert Eval(data="MATH-500")._table() == ("HuggingFaceH4/MATH-500", {"split": "test"})
     wanted = "openai/gsm8k", {"config": "main", "split": "train"}
     assert Eval(data="gsm8k", split="train")._table() == wanted
@@ -303,7 +305,8 @@ def test_outputs_are_exported_without_a_gold_and_an_open_trace_is_no_reply(model
 
 
 def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, on_host, tmp_path):
-    task = tasks.TextTask(PROBLEMS, [lucky], held_out=PROBLEMS)
+    others = [row | {"prompt": row["prompt"].replace("Say", "Add")} for row in PROBLEMS]
+    task = tasks.TextTask(others, [lucky], held_out=PROBLEMS)
     options = {"steps": 1, "prompts": 2, "group": 2, "lr": 0.01, "progress": False}
     train = partial(jaxrl_llm.train, methods.dr_grpo, policy, mesh=ONE, seed=1, **options)
     plain, given, original = train(dataclasses.replace(task, held_out=())), [], held_out.evaluate

@@ -9,6 +9,7 @@ import jaxrl_llm
 from jaxrl_llm import policies, tasks
 from jaxrl_llm.cli import main
 from jaxrl_llm.evaluation import evaluate as evaluation
+from jaxrl_llm.tasks import limits
 from jaxrl_llm.tasks.encoded import Encoded
 
 TAUGHT = {"system": "Be brief", "chat": True, "thinking": False, "stop": ["\nQ:"]}
@@ -59,7 +60,7 @@ def asked(policy, task):
 def test_a_run_is_asked_as_it_was_trained_unless_flags_say_otherwise(started, capsys, command):
     policy, task = started(command)
     assert asked(policy, task) == TAUGHT
-    assert policy.max_new_tokens == (7 if command == "eval" else 256)
+    assert policy.max_new_tokens == (7 if command == "eval" else 1024)
     said = capsys.readouterr().err
     for flag in ("--system 'Be brief'", "--chat", "--no-thinking", r"--stop '\nQ:'"):
         assert flag in said
@@ -82,12 +83,12 @@ def test_a_run_resumes_with_what_it_was_started_with(started, tmp_path, recorded
 @pytest.mark.parametrize("command", ["train", "sweep", "eval"])
 def test_a_command_mixes_and_filters_its_sources(started, tmp_path, command):
     (tmp_path / "more.csv").write_text("problem,answer,level\nA,2,easy\nB,3,very hard\n")
-    _, task = started(command, "--data", "more.csv", "--where", "level=very hard")
+    _, task = started(command, "--data", "more.csv", "--where", "level?=very hard")
     assert [row["answer"] for row in task.rows] == ["1", "1", "1", "3"]
 
 
 def test_eval_drops_only_what_the_context_cannot_hold(started, model_folder):
     policy, task = started("eval", model=model_folder)
-    data = Encoded(task, task.rows, policy)
+    data = Encoded(task, task.rows, limits.fitted(policy, task))
     assert [len(x) for x in data.tokens] == [5, 1500]
-    assert data.limit == 2048 - 256
+    assert (data.limit, data.policy.max_new_tokens) == (1500, 2048 - 1500)

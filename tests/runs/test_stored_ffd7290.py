@@ -14,6 +14,7 @@ from stored_ffd7290 import RUNS, found_in
 from tiny import assert_close
 
 from jaxrl_llm import Runs
+from jaxrl_llm._formats import read_settings
 from jaxrl_llm.cli import main
 
 
@@ -54,3 +55,17 @@ def test_a_text_sweep_loads_and_resumes(expected):
     assert Runs.load("sweep").metrics["reward"].values.tolist() == expected["sweep"]["stored"]
     after = stored_ffd7290.swept(3).metrics["reward"].values
     assert_close(after, np.array(expected["sweep"]["resumed"]))
+
+
+def test_a_run_says_once_that_it_trains_on_held_out_questions(expected, capsys):
+    RUNS["overlap"](2)
+    assert capsys.readouterr().err.count("trains on the questions of 2 of its held-out rows") == 1
+
+
+def test_a_system_message_that_was_not_recorded_as_a_chat_reads_as_one(expected):
+    path = Path("parent/config.json")
+    saved = json.loads(path.read_text())
+    assert read_settings(path.parent)["chat"] is False
+    saved["settings"]["system"] = "Be brief."
+    path.write_text(json.dumps(saved))
+    assert read_settings(path.parent)["chat"] is True

@@ -271,7 +271,7 @@ def test_an_outage_is_not_taken_for_an_empty_folder(bucket, monkeypatch):
 
 
 def test_an_evaluation_that_gets_sigterm_keeps_its_batches(bucket, local, on_host):
-    answer, calls = sampling.answer, []
+    answer, calls = sampling.Answering.answer, []
 
     def signalled(*args, **options):
         calls.append(None)
@@ -279,7 +279,7 @@ def test_an_evaluation_that_gets_sigterm_keeps_its_batches(bucket, local, on_hos
             os.kill(os.getpid(), signal.SIGTERM)
         return answer(*args, **options)
 
-    on_host(sampling, "answer", signalled)
+    on_host(sampling.Answering, "answer", signalled)
     on_host(Output, "upload_if_due", lambda self: None)
     line = f"eval --model {local}/run --data {local}/data.jsonl --samples 2 --out {bucket}"
     assert main(line.split()) == 143

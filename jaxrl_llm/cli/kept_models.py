@@ -1,0 +1,54 @@
+"""Start from the same weights again, when `--model` or `--teacher` names a run that has gone on."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from jaxrl_llm._formats import START, TEACHER, read_flags, read_settings
+from jaxrl_llm._paths import AnyPath, at
+from jaxrl_llm.cli import config, inputs
+from jaxrl_llm.cli.flags import Common
+from jaxrl_llm.errors import require
+from jaxrl_llm.policies import origins
+
+_Flags = TypeVar("_Flags", bound=Common)
+
+
+def _repeated(flags: Common) -> AnyPath | None:
+    """The folder of the run that `--config` repeats."""
+    path = at(flags.config or "")
+    folder = path.parent if path.name == "config.json" else path
+    return folder if flags.config and (folder / "config.json").is_file() else None
+
+
+def _names(folder: AnyPath, flag: str) -> list[Any]:
+    """What the run in `folder` called its model or its teacher."""
+    return [(read_flags(folder) or {}).get(flag), read_settings(folder).get(flag)]
+
+
+def in_place_of_runs(flags: _Flags) -> _Flags:
+    """The flags, with the copies that the run has kept, if it is being resumed or repeated."""
+    named, own = config.recorded(flags), dict[str, Any]()
+    folder = inputs.resumed(flags) or _repeated(flags)
+    if folder is None:
+        return flags
+    for flag, place in (("model", folder / START), ("teacher", folder / TEACHER)):
+        about = origins.kept(place)
+        is_copy = about and (about["adapters"] or not about["files"])
+        if is_copy and flag in named and named[flag] in _names(folder, flag):
+            own[flag] = str(place)
+    return dataclasses.replace(flags, **own)
+
+
+def require_same_start(flags: Common, policy: Any) -> None:
+    """Refuse to repeat a run with no copy of the run that it began from, if that has gone on."""
+    folder, name = _repeated(flags), getattr(policy, "name", "")
+    if folder is None or origins.kept(folder / START) or not (name and origins.run_settings(name)):
+        return
+    before, now = read_settings(folder), policy.describe()
+    shaping = ("model", "temperature", "top_p", "lora_rank", "stop")  # which the digest covers too
+    require(
+        any(before.get(x) != now.get(x) for x in shaping)
+        or before["starting_policy"] == now["starting_policy"],
+        f"{name} has been trained further since {folder} started from it. Give the weights to "
+        f"start from, as in --model {name}/checkpoints/STEP.",
+    )

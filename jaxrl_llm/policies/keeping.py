@@ -1,0 +1,107 @@
+"""Keep the models that a run starts from in its own folder.
+
+A run never depends on another run, whose checkpoints come and go. It keeps the model that it
+started from in `RUN/start`, and any teacher in `RUN/teacher`. Such a folder holds:
+
+| File | Contents |
+|-|-|
+| `config.json`, `tokenizer.json`, ... | The model's settings and tokenizer |
+| `weights/` | Its full weights, unless they are those of a model's own files, as on the Hub |
+| `adapters/` | Its LoRA adapters, if it had trained ones |
+| `origin.json` | Which of those there are, and where the model's own files are. Written last |
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_llm import _hosts as hosts
+from jaxrl_llm._formats import ORIGIN, replace_file, writing
+from jaxrl_llm._paths import AnyPath, at, remove_tree
+from jaxrl_llm.errors import InputError
+from jaxrl_llm.models import export, hub, lora, peft
+from jaxrl_llm.models.tokenizer import Tokenizer
+from jaxrl_llm.policies import origins
+from jaxrl_llm.policies.base import Policy, digest
+from jaxrl_llm.policies.language import LanguageModel
+
+
+def _own_files(policy: LanguageModel, weights: str) -> str | None:
+    """The name of the model whose own files hold the weights with this digest, if there is one."""
+    name = policy.base_name
+    try:
+        if not name or origins.run_settings(name) or origins.kept(at(name)):
+            return None
+        found = origins.stored_digest(origins.Origin(name), policy.config)
+    except InputError:  # they have been moved since they were loaded
+        return None
+    return name if found == weights else None
+
+
+def _settings(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The files that `language_model` reads besides the weights, by their paths in a folder."""
+    source, base = tokenizer.folder, peft.base_folder(tokenizer.folder)
+    files: dict[str, Path] = {
+        str(file.relative_to(source)): file
+        for pattern in export._TOKENIZER  # noqa: SLF001
+        for file in source.glob(pattern)
+    }
+    generation = base / "generation_config.json"
+    content = hub.read_json(generation) if generation.is_file() else {}
+    content["eos_token_id"] = list(tokenizer.stop_ids)  # an adapter may have added some
+    return {name: file.read_bytes() for name, file in files.items()} | {
+        "config.json": (base / "config.json").read_bytes(),
+        "generation_config.json": json.dumps(content, indent=2).encode(),
+    }
+
+
+def _save(folder: AnyPath, params: Any) -> None:
+    from jaxrl_llm._checkpoints import Checkpoints
+
+    if hosts.count() > 1:  # orbax takes an array that each host has for itself only from NumPy
+        params = jax.tree.map(lambda x: np.asarray(x) if x.is_fully_addressable else x, params)
+    checkpoints = Checkpoints(folder)
+    checkpoints.save(1, {"params": params})
+    checkpoints.wait()
+
+
+def keep(policy: Policy | None, folder: AnyPath) -> None:
+    """Make `folder` load as `policy`, without any untrained adapters. Every host must call this.
+
+    Weights that the folder holds already are not written again.
+    """
+    if not (isinstance(policy, LanguageModel) and policy.tokenizer):
+        return
+    full = policy.params if policy.base is None else policy.base
+    is_adapted = policy.base is not None and any(x["b"].any() for x in policy.params.values())
+    about: dict[str, Any] = {
+        "weights": digest(full),
+        "adapters": digest(policy.params) if is_adapted else None,
+        "lora_rank": lora.rank_of(policy.params) if is_adapted else None,
+        "lora_alpha": policy.lora_alpha if is_adapted else None,
+    }
+    files, is_kept, settings = None, False, {}
+    with hosts.together(), writing(folder):
+        if hosts.is_first():
+            before, settings = origins.kept(folder) or {}, _settings(policy.tokenizer)
+            is_kept = all(before.get(name) == x for name, x in about.items())
+            if not is_kept or before["files"]:
+                files = _own_files(policy, about["weights"])
+            is_kept = is_kept and bool(files) == bool(before["files"])
+            if not is_kept:
+                (folder / ORIGIN).unlink(missing_ok=True)
+                remove_tree(folder)
+    files, is_kept = hosts.first((files, is_kept))
+    if not (is_kept or files):
+        _save(folder / "weights", full)
+    if not is_kept and is_adapted:
+        _save(folder / "adapters", policy.params)
+    with hosts.together(), writing(folder):
+        if hosts.is_first():
+            settings[ORIGIN] = json.dumps(about | {"files": files}, indent=2).encode()
+            for name, content in settings.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                replace_file(folder / name, content)

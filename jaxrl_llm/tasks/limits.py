@@ -1,0 +1,139 @@
+"""Fit the length limits that nobody set to a task's data and the model's context."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxrl_llm.errors import InputError
+from jaxrl_llm.models.tokenizer import Tokenizer
+from jaxrl_llm.policies import LanguageModel, Policy
+from jaxrl_llm.policies.limits import Unset
+from jaxrl_llm.policies.prompts import bucket
+from jaxrl_llm.tasks import rendering
+from jaxrl_llm.tasks.given import Given
+from jaxrl_llm.tasks.text import Row, TextTask, for_held_out
+
+_P = TypeVar("_P", bound=Policy)
+_EXAMPLES = ("solution", "answer", "reference", "completion", "chosen")  # of a good response
+_SPARE = 1.5  # a model may need so many times the tokens of the longest example
+_FEWEST = 256  # a prompt that leaves less room than this is dropped, and shortens no response
+_AT_ONCE = 64
+
+
+def _longest(
+    items: Sequence[Any], text: Callable[[Any], Any], tokens: Callable[[Sequence[Any]], int]
+) -> int:
+    """The most `tokens` in any of the items, without tokenising them all.
+
+    A token has at least one byte, so the search ends at the first `text` with too few bytes.
+    """
+    sizes = np.array([len(str(text(x)).encode(errors="replace")) for x in items])
+    order, most = np.argsort(-sizes, kind="stable"), 0
+    for start in range(0, len(items), _AT_ONCE):
+        if sizes[order[start]] < most:
+            break
+        most = max(most, tokens([items[i] for i in order[start : start + _AT_ONCE]]))
+    return most
+
+
+def _sides(task: TextTask) -> list[tuple[TextTask, Sequence[Row]]]:
+    return [(task, task.rows), (for_held_out(task), task.held_out)]
+
+
+def _asked(row: Row) -> Any:
+    return row["prompt"], row.get("tools")
+
+
+def longest_prompt(policy: LanguageModel, task: TextTask, limit: int) -> int:
+    """The tokens in the task's longest prompt that has at most `limit`."""
+    tokenizer = policy.tokenizer
+    assert tokenizer is not None
+    offered = {"tools": task.tool_schemas} if task.tool_schemas else {}
+
+    def of_side(own: TextTask, rows: Sequence[Row]) -> int:
+        def tokens(part: Sequence[Row]) -> int:
+            asked = itertools.product(part, {True, not tokenizer.writes_traces})
+            found = (
+                len(rendering.encode(own, {**x, **offered}, tokenizer, thinks))
+                for x, thinks in asked
+            )
+            return max((n for n in found if n <= limit), default=0)
+
+        return _longest([row for row in rows if row["prompt"]], _asked, tokens)
+
+    return max(of_side(*side) for side in _sides(task))
+
+
+def _longest_example(tokenizer: Tokenizer, rows: Sequence[Row]) -> int:
+    texts = [x for row in rows for name in _EXAMPLES if isinstance(x := row.get(name), str) and x]
+    return _longest(texts, str, lambda part: max(len(tokenizer.ids(x)) for x in part))
+
+
+def _for_sampling(policy: LanguageModel, task: TextTask, context: int) -> int:
+    """The usual limit, or more if the data's examples need it, in the room beside the prompts."""
+    assert policy.tokenizer is not None
+    example = _longest_example(policy.tokenizer, [*task.rows, *task.held_out])
+    wanted = max(policy.max_new_tokens, bucket(int(_SPARE * example), context))
+    prompt = policy.max_prompt_tokens or longest_prompt(
+        policy, task, context - min(_FEWEST, context // 2)
+    )
+    if task.environment or not prompt:  # which adds text of its own
+        prompt = max(prompt, policy.max_prompt_tokens or context // 2)
+    return max(1, min(wanted, context - prompt))
+
+
+def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool) -> dict[str, int]:
+    """Limits that hold every row whole, as far as the context does."""
+    longest = policy.max_prompt_tokens or context - 1
+    widest = policy.replace(max_new_tokens=context, max_prompt_tokens=longest)
+
+    def most(own: TextTask, rows: Sequence[Row]) -> int:
+        def tokens(part: Sequence[Row]) -> int:
+            try:
+                prompts, responses = Given(own, part, widest, paired).lengths.T
+            except InputError:  # None of these is usable. If no row is, training says why.
+                return 0
+            return int(np.minimum(responses, context - prompts).max())
+
+        return _longest(rows, lambda row: [*row.values()], tokens)
+
+    new = max(most(*side) for side in _sides(task)) or int(policy.max_new_tokens)
+    # The longest prompt and the longest response may be in different rows, and not fit together.
+    if policy.max_prompt_tokens is None and longest_prompt(policy, task, longest) + new > context:
+        return {"max_new_tokens": new, "max_prompt_tokens": longest}
+    return {"max_new_tokens": new}
+
+
+def fitted(
+    policy: _P,
+    task: Any,
+    *,
+    given: bool = False,
+    paired: bool = False,
+    teacher: Policy | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> _P:
+    """The policy with limits that suit the task, in place of those that nobody set.
+
+    `given` says that the responses are the data's own, and `paired` that they come in pairs.
+    `stored` holds the settings of work that is being resumed, which keeps the limits that it had.
+    """
+    if not (isinstance(policy, LanguageModel) and policy.tokenizer and isinstance(task, TextTask)):
+        return policy
+    limits: dict[str, Any] = {}
+    is_unset, context = isinstance(policy.max_new_tokens, Unset), policy.config.context
+    if isinstance(teacher, LanguageModel):
+        context = min(context, teacher.config.context)
+    if stored and "max_prompt_tokens" in stored:
+        limits["max_new_tokens"] = stored["max_new_tokens"] if is_unset else policy.max_new_tokens
+        limits["max_prompt_tokens"] = policy.max_prompt_tokens or stored["max_prompt_tokens"]
+    elif is_unset and given:
+        limits = _for_given(policy, task, context, paired)
+    elif is_unset:
+        limits["max_new_tokens"] = int(_for_sampling(policy, task, context))
+    result = policy.replace(**limits)
+    if result.max_prompt_tokens is None and context < policy.config.context:
+        return result.replace(max_prompt_tokens=max(1, context - result.max_new_tokens))
+    return result
