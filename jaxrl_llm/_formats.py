@@ -97,16 +97,20 @@ def whole_lines(path: AnyPath) -> Iterator[bytes]:
             yield from itertools.takewhile(lambda line: line.endswith(b"\n"), file)
 
 
-def read_lines(
+def each_line(
     path: AnyPath, wanted: Iterable[bool] = itertools.repeat(True)
-) -> list[dict[str, Any]]:
-    """The objects on the `wanted` ones of those lines."""
+) -> Iterator[dict[str, Any]]:
+    """The objects on the `wanted` ones of those lines, one at a time."""
     try:
-        return [json.loads(line) for line in itertools.compress(whole_lines(path), wanted)]
+        yield from map(json.loads, itertools.compress(whole_lines(path), wanted))
     except InputError:
         raise
     except ValueError:
         raise InputError(f"{path} has a line that is not JSON. Restore the file.") from None
+
+
+def read_lines(path: AnyPath) -> list[dict[str, Any]]:
+    return list(each_line(path))
 
 
 def saved_steps(checkpoints: AnyPath) -> list[int]:

@@ -16,10 +16,12 @@ from jaxrl_llm.method import Method
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies.loading import settings_folder
 from jaxrl_llm.recipes import Recipe, configure
+from jaxrl_llm.run import migrations
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.setup import Needs
 
 _SUMS_TOKENS, _SUMS_LORA_LR = 16, 3e-4
+_RUNNING_SUM_PAIRS_LR = 1e-4  # DPO, SimPO and BVPO are unstable at the rate of the other methods
 _RATES = {
     "arithmetic": 1e-5,
     "bandit": 3e-3,
@@ -179,6 +181,9 @@ def at_task_rate(flags: Common, recipe: Recipe, example: Method) -> Recipe:
     if name is None or example.lr is not Method.lr:
         return recipe
     rate = _SUMS_LORA_LR if flags.lora_rank else _RATES[name]
+    began_at = migrations.rate_in(getattr(flags, "out", None), example.name)
+    if name == "running-sum" and Needs.of(example).pairs and began_at != rate:
+        rate = _RUNNING_SUM_PAIRS_LR
     if isinstance(recipe, Method):
         return configure(recipe, lr=rate)
     return functools.wraps(recipe)(lambda **own: configure(recipe, **{"lr": rate} | own))

@@ -100,7 +100,7 @@ def _totals(rows: Sequence[Row], rewards: np.ndarray) -> list[float | None]:
 
 
 def gradable(rows: Sequence[Row], rewards: Sequence[calling.RewardFunction]) -> list[Row]:
-    """The graded rows, without those that no response could earn a reward on, for want of a gold."""
+    """The graded rows, without those on which no response could earn a reward, with no gold."""
     only_golds = rewards and all(map(calling.needs_gold, rewards))
     lacks_gold = (only_golds and row.get("answer") in (None, "") for row in rows)
     return [x for x, lacks in zip(rows, lacks_gold, strict=True) if x["rewards"] or not lacks]

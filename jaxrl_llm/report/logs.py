@@ -1,13 +1,14 @@
 """Read a run folder, which may still be growing or may end in the middle of a line."""
 
+import array
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxrl_llm._formats import read_lines, read_settings, whole_lines
+from jaxrl_llm._formats import each_line, read_settings, whole_lines
 from jaxrl_llm._paths import AnyPath, Place, at
 from jaxrl_llm.errors import InputError, require
 
@@ -43,25 +44,24 @@ def spread(items: Sequence[_T], count: int) -> list[_T]:
     return [items[round(place)] for place in places]
 
 
-def columns(lines: Sequence[Line]) -> dict[str, np.ndarray]:
-    """An array for each name that has a number in some line."""
-    found: dict[str, np.ndarray] = {}
+def columns(lines: Iterable[Line]) -> dict[str, np.ndarray]:
+    """An array for each name that has a number in some line. No line is kept in memory."""
+    found: dict[str, array.array[float]] = {}
     for i, line in enumerate(lines):
-        for name, value in line.items():
-            if isinstance(value, int | float):
-                if name not in found:
-                    found[name] = np.full(len(lines), np.nan)
-                found[name][i] = value
-    return found
+        numbers = {name: x for name, x in line.items() if isinstance(x, int | float)}
+        found |= {name: array.array("d", [np.nan] * i) for name in numbers if name not in found}
+        for name, column in found.items():
+            column.append(numbers.get(name, np.nan))
+    return {name: np.array(column) for name, column in found.items()}
 
 
-def _read_log(path: AnyPath, at_most: int | None = None) -> Sequence[Line]:
+def _read_log(path: AnyPath, at_most: int | None = None) -> Iterator[Line]:
     """The lines of every step, or of `at_most` steps from across the run."""
     steps = [int(x[1]) if x else -1 for x in map(_STEP.search, whole_lines(path))]
     if -1 in steps:
         raise InputError(f"Line {steps.index(-1) + 1} of {path} has no step. Restore the file.")
     kept = set(spread(sorted(set(steps)), at_most or len(steps)))
-    return read_lines(path, [step in kept for step in steps])
+    return each_line(path, [step in kept for step in steps])
 
 
 def read(folder: Place) -> Logs:
@@ -81,7 +81,7 @@ def read(folder: Place) -> Logs:
             "Give a folder that train wrote.",
         )
         metrics = columns(_read_log(path / "metrics.jsonl"))
-        samples = _read_log(path / "samples.jsonl", SAMPLED_STEPS)
-        return Logs(settings, metrics, samples, _read_log(path / "held_out.jsonl"))
+        samples = list(_read_log(path / "samples.jsonl", SAMPLED_STEPS))
+        return Logs(settings, metrics, samples, list(_read_log(path / "held_out.jsonl")))
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error}. Check its files.") from None

@@ -30,6 +30,16 @@ def earlier_defaults(out: Place | None) -> dict[str, Any]:
     return {name: x for name, x in _DCPO_BOUNDS.items() if method.get(name) == x}
 
 
+def rate_in(out: Place | None, method: str) -> Any:
+    """The learning rate that `method` has in the run or the sweep in `out`, if there is one."""
+    folder = at(out or "")
+    if not (out and (folder / "config.json").is_file()):
+        return None
+    saved = read_settings(folder)
+    rates = (x.get("lr") for x in saved.get("methods", [saved]) if x.get("method") == method)
+    return next(rates, None)
+
+
 def as_before(method: Method, out: Place | None) -> Method:
     """`method` with those settings in place of today's defaults."""
     if method.name != "dcpo" or method.hyperparameters.get("dynamic_clipping", True):

@@ -71,10 +71,6 @@ class Progress:
             self.once("Note: some rewards are missing (None or NaN).")
         if np.all(metrics.get("pairs") == 0):
             self.once("Note: no group gave a pair, since its rewards tied or no trace was closed.")
-        elif np.all(metrics.get("tied_groups") == 1):
-            self.once(
-                "Note: every group's rewards were tied, which gives a group method no signal."
-            )
         if not with_line:
             return
         line = {name: values[..., -1].mean() for name, values in metrics.items()}

@@ -13,8 +13,8 @@ from jaxrl_llm._best import best_step
 from jaxrl_llm._formats import is_earlier, read_settings
 from jaxrl_llm._paths import AnyPath
 from jaxrl_llm.errors import require
-from jaxrl_llm.report import page
-from jaxrl_llm.report.logs import columns
+from jaxrl_llm.report import page, run_warnings
+from jaxrl_llm.report.logs import columns, read
 from jaxrl_llm.run import identity, migrations
 from jaxrl_llm.run.folder import Folder
 from jaxrl_llm.run.progress import Progress
@@ -24,6 +24,7 @@ from jaxrl_llm.step.state import State
 Logs: TypeAlias = dict[str, list[dict[str, Any]]]
 """Lines to append, by the name of their file."""
 _KEEPING = ("keep_checkpoints", "keep_best")
+_LOOSE_PARTS = 64
 
 
 class Record:
@@ -94,6 +95,9 @@ class Record:
         return state
 
     def add_steps(self, metrics: dict[str, np.ndarray], logs: Logs) -> None:
+        if len(self.parts) >= _LOOSE_PARTS:
+            # A small array costs far more than its numbers, and may keep a device's buffer alive.
+            self.parts = [Record.metrics(self)]
         self.parts.append(metrics)
         self.step += metrics["loss"].shape[-1]
 
@@ -240,7 +244,7 @@ class RunRecord(Record):
         return {name: x.astype(int if name == "step" else float) for name, x in found}
 
     def close(self) -> None:
-        """Also write the report, and repeat its warnings."""
+        """Also write the report, and print those of its warnings that call for action."""
         super().close()
         if self.path and self.step and self.folder:
             self.folder.output.require_held()
@@ -249,5 +253,5 @@ class RunRecord(Record):
             if self._best is not None:
                 when = f"at step {self._best}" if self._best else "before training"
                 self.progress.say(f"The best held-out score was {when}: {self.path / 'best'}")
-            for warning in report.warnings(self.folder.local):
+            for warning in run_warnings.to_act_on(read(self.folder.local)):
                 self.progress.say(f"Warning: {warning}")

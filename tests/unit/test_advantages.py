@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +37,39 @@ def test_tied_groups_get_exactly_zero(name, size):
     rewards = jnp.repeat(jnp.array([[0.1], [0.35], [0.7], [0.9]]), size, 1)
     assert not np.any(jax.jit(GROUP[name])(rewards))
     assert not np.any(advantages.untied(rewards))
+
+
+@pytest.mark.parametrize("huge", [-1e30, 1e20, float(np.finfo("f").min)])
+def test_a_huge_reward_is_standardised_as_in_float64(huge):
+    rewards = np.array([[huge, 0, 1, huge], [1, 0, 0, 0.5]])
+    wanted, mask = stats.zscore(rewards, -1, ddof=1), jnp.ones((2, 4, 1), bool)
+    for function in advantages.grpo, first_visit, partial(advantages.mo_grpo, ddof=1):
+        assert_close(jax.jit(function)(rewards), wanted)
+    whitened = jax.jit(advantages.reinforce_pp)(rewards, mask)[..., 0]
+    assert_close(whitened, stats.zscore(rewards, None, ddof=1))
+    assert_close(jax.jit(diagnostics.explained_variance)(rewards / 2, rewards, mask[..., 0]), 0.75)
+    logged = jax.jit(diagnostics.objectives)(np.stack([rewards, -rewards], -1), wanted)
+    assert_close(logged["objective/{0}/mean"], rewards.mean())
+    assert_close(logged["objective/{0}/std"], rewards.std(-1).mean())
+    assert_close(logged["objective/{0}/correlation_with/{1}"], -1)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_history_holds_a_huge_reward_and_a_window_forgets_it(window):
+    visits = np.array([[1, 0, 0], [-1e30, 0, 1], [1, 1, 0], [0, 0.5, 1]])
+    sas = advantages.sas(ddof=0, window=window, max_window=3)
+    state, update = sas.init(1), jax.jit(sas.update)
+    for i in range(1, 5):
+        found, state = update(visits[i - 1 : i], state, jnp.array([0]))
+        seen = visits[:i][-(window or i) :]
+        assert_close((state.mean[0], state.std[0]), (seen.mean(), seen.std()))
+        assert np.all(found != 0) or i == 4
+
+
+def test_an_absent_objective_has_no_statistics():
+    rewards = jnp.array([[[1.0, NAN], [0, NAN]]])
+    logged = jax.jit(diagnostics.objectives)(rewards, jnp.array([[1.0, -1]]))
+    assert {name for name, x in logged.items() if np.isnan(x)} == {x for x in logged if "{1}" in x}
 
 
 def test_a_tied_objective_adds_nothing_and_still_counts():
