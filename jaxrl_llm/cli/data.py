@@ -74,9 +74,9 @@ class Data(Source):
     model: str | None = None
     """Also check the prompts against this model's template and context. No weights are loaded."""
     max_prompt_tokens: int | None = None
-    """The longest prompt, with --model: by default 1024, or what the context leaves."""
-    max_new_tokens: int = 256
-    """The longest response, with --model."""
+    """The longest prompt, with --model: by default, what the context leaves."""
+    max_new_tokens: int | None = None
+    """The longest response, with --model: by default as train fits it to the data."""
     chat: bool = False
     """Take text in a `prompt` column for a user's message."""
     system: str | None = None
@@ -88,19 +88,21 @@ class Data(Source):
 
     def _fitting(self, table: "Table", asked: dict[str, Any]) -> tuple["Table", list[str]]:
         """The rows that fit the model, and notes on what its template leaves out."""
-        from jaxrl_llm.models.tokenizer import Tokenizer
-        from jaxrl_llm.policies.language import prompt_limit
-        from jaxrl_llm.policies.loading import read_config, settings_folder
-        from jaxrl_llm.tasks import rendering
-        from jaxrl_llm.tasks.text import TextTask
+        from jaxrl_llm.policies.loading import without_weights
+        from jaxrl_llm.tasks import limits, rendering
+        from jaxrl_llm.tasks.text import TextTask, default_rewards
 
-        folder = settings_folder(str(self.model))
-        config = read_config(folder)
-        limit = prompt_limit(config, self.max_prompt_tokens, self.max_new_tokens)
-        tokenizer = Tokenizer(folder)
-        texts = {name: asked[name] for name in ("system", "instruction")}
+        thinking, texts = (
+            asked["thinking"],
+            {name: asked[name] for name in ("system", "instruction")},
+        )
+        policy = without_weights(
+            str(self.model), self.max_new_tokens, self.max_prompt_tokens, thinking
+        )
         task = TextTask(table.rows, [lambda: []], chat=table.chat, **texts)
-        thinking = asked["thinking"]
+        policy = limits.fitted(policy, task, given=not default_rewards(task.rows))
+        tokenizer, limit = policy.tokenizer, policy.longest_prompt
+        assert tokenizer is not None
         prompts = (
             rendering.encode(task, x, tokenizer, rendering.thinks(x, thinking)) for x in task.rows
         )
