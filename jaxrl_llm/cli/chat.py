@@ -51,12 +51,13 @@ class Chat:
     stop: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="TEXT")] = (
         dataclasses.field(default_factory=list)
     )
-    r"""End a reply at this text, which is cut from it. \n is a new line. Repeat for several."""
+    r"""End a reply at this text, which stays in it only if it closes something, as </answer> does.
+    \n is a new line. Repeat for several."""
     inherit: bool = True
     """If MODEL is a run, take its --system, --instruction, --no-thinking and --stop unless they
     are given."""
-    max_new_tokens: int = 256
-    """The longest reply."""
+    max_new_tokens: int | None = None
+    """The longest reply: by default 1024 tokens, or 4096 with a reasoning trace."""
     temperature: float = 1.0
     """0 takes the likeliest token each time."""
     top_k: int | None = None
@@ -70,7 +71,7 @@ class Chat:
 
     def _load(self, model: str) -> tuple[Any, str | None, str | None]:
         """The policy, the system message and the instruction."""
-        from jaxrl_llm.policies.loading import language_model, read_config, settings_folder
+        from jaxrl_llm.policies.loading import language_model
 
         given = {"thinking": self.thinking, "stop": inheritance.stop_strings(self.stop)}
         given["instruction"] = self.instruction
@@ -81,9 +82,8 @@ class Chat:
         system, instruction = options.pop("system", None), options.pop("instruction")
         for name in ("max_new_tokens", "temperature", "top_k", "top_p", "dtype"):
             options[name] = getattr(self, name)
-        room = read_config(settings_folder(model)).context - self.max_new_tokens
         print(*map(printable, inherited.notes), f"Loading {model} ...", sep="\n", file=sys.stderr)
-        return language_model(model, max_prompt_tokens=max(room, 1), **options), system, instruction
+        return language_model(model, **options), system, instruction
 
     def run(self) -> None:
         """Replies go to standard output, and all else to standard error."""
