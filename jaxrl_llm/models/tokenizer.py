@@ -161,6 +161,12 @@ class Tokenizer:
         return think_tags.empty_trace_of(header) or think_tags.EMPTY
 
     @functools.cached_property
+    def closes_trace_by_default(self) -> bool:
+        """Whether the template writes an empty trace unless it is told to think."""
+        header = self._chat([_ASK], add_generation_prompt=True) if self.writes_traces else ""
+        return bool(think_tags.empty_trace_of(header))
+
+    @functools.cached_property
     def gap(self) -> str:
         """The spaces that the template writes between a header and a reply, as Mistral's does."""
         header = self._chat([_ASK], add_generation_prompt=True)

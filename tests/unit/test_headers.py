@@ -100,6 +100,8 @@ def test_thinking_sets_the_templates_switch_whatever_its_default(model, name, sw
     (policy, theirs), asked = model(name), [user("Q")]
     wanted = [theirs(asked, add_generation_prompt=True, **{switch: x}) for x in (True, False)]
     assert wanted[0] != wanted[1]
+    is_off = theirs(asked, add_generation_prompt=True) == wanted[1]
+    assert policy.tokenizer.closes_trace_by_default == is_off
     assert [policy.tokenizer.text(asked, x) for x in (True, False)] == wanted
     task = tasks.TextTask([{"prompt": asked}], [anything])
     both = Encoded(task, task.rows, policy, empty_traces=True)
