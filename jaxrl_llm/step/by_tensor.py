@@ -48,8 +48,8 @@ def applied(
     """An optimiser of the parameters, which runs `inner` on the tensors that `split` gives."""
 
     def view_of(params: Any) -> Callable[[Any], Tensors]:
-        tables = _tables_to_hide(inner, jax.eval_shape(split, params))
-        return lambda tree: layout.as_weights(_with_first_axis(split(tree), tables))
+        for_muon = _for_muon(inner, jax.eval_shape(split, params))
+        return lambda tree: layout.as_weights(for_muon(split(tree)))
 
     def init(params: Any) -> Any:
         return inner.init(view_of(params)(params))
@@ -65,25 +65,32 @@ def applied(
     return optax.GradientTransformation(init, update)
 
 
-def _with_first_axis(tensors: Tensors, names: set[str]) -> Tensors:
-    return {name: x[None] if name in names else x for name, x in tensors.items()}
-
-
-def _tables_to_hide(inner: optax.GradientTransformation, shapes: Tensors) -> set[str]:
-    """The embedding and the head, if Muon would take them only because they have two axes.
-
-    Muon is for the hidden layers, and its authors train these two with Adam. optax does so for
-    whatever is not a matrix, so it is shown them as `[1, vocabulary, width]`.
-    """
-    tables = {EMBEDDING, HEAD} & shapes.keys()
+def _taken_by_muon(inner: optax.GradientTransformation, shapes: Tensors) -> set[str]:
+    """The names of the tensors that Muon keeps a momentum for, if `inner` holds one."""
 
     def is_muon(node: Any) -> bool:
         return isinstance(node, optax.contrib.MuonState)
 
-    def taken(hidden: set[str]) -> set[str]:
-        state = jax.eval_shape(lambda x: inner.init(_with_first_axis(x, hidden)), shapes)
-        means = [x.mu for x in jax.tree.leaves(state, is_muon) if is_muon(x)]
-        return {name for name in tables if jax.tree.leaves([x.get(name) for x in means])}
+    state = jax.eval_shape(inner.init, shapes)
+    means = [x.mu for x in jax.tree.leaves(state, is_muon) if is_muon(x)]
+    return {name for name in shapes if jax.tree.leaves([x.get(name) for x in means])}
 
-    as_matrices = tables and taken(set())
-    return as_matrices and as_matrices - taken(as_matrices)
+
+def _for_muon(inner: optax.GradientTransformation, shapes: Tensors) -> Callable[[Tensors], Tensors]:
+    """A function that lays the tensors out as optax's Muon expects. Others stay as they are.
+
+    Muon scales its step by a matrix's outputs over its inputs, and optax takes the first axis for
+    the inputs, so its matrices are transposed. It is also meant only for the hidden layers, and
+    optax gives Adam whatever is not a matrix. So unless they were asked for by name, the embedding
+    and the head are shown as `[1, vocabulary, width]`.
+    """
+    taken = _taken_by_muon(inner, shapes)
+    tables = taken & {EMBEDDING, HEAD}
+
+    def hiding(hidden: set[str], tensors: Tensors) -> Tensors:
+        return {name: x[None] if name in hidden else x for name, x in tensors.items()}
+
+    if tables:
+        tables -= _taken_by_muon(inner, jax.eval_shape(functools.partial(hiding, tables), shapes))
+    matrices = taken - {EMBEDDING, HEAD}
+    return lambda tensors: hiding(tables, tensors) | {name: tensors[name].T for name in matrices}

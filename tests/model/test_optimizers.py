@@ -70,7 +70,9 @@ def test_muon_takes_the_hidden_matrices_and_adam_the_rest_on_a_mesh(tmp_path):
     policy, grads = load(tmp_path), noise_like(tensors)
     hidden = {name: x for name, x in tensors.items() if name.endswith("proj.weight")}
     wanted = change(optax.nadam(0.1), tensors, grads)
-    wanted |= change(MUON(0.1), hidden, {name: grads[name] for name in hidden})
+    as_stored = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+    muon = MUON(0.1, muon_weight_dimension_numbers=dict.fromkeys(hidden, as_stored))
+    wanted |= change(muon, hidden, {name: grads[name] for name in hidden})
 
     mesh = layout.make_mesh({"fsdp": 2, "tensor": 2})
     given = policy.params, as_params(tmp_path, grads)
