@@ -1,9 +1,11 @@
 """Conversations in the forms that data sets use, as messages that a chat template takes."""
 
+import contextlib
+import contextvars
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxrl_llm.data._values import flag, fold, from_json
@@ -26,6 +28,18 @@ _TRAINED = (
     *("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"),
     *("train", "training", "trainable", "train_on_turn"),
 )
+_EARLIER_TRAINED = ("loss", "weight", "loss_mask", "train", "training", "trainable")
+_is_earlier = contextvars.ContextVar("is_earlier", default=False)
+
+
+@contextlib.contextmanager
+def as_in_earlier_releases() -> Iterator[None]:
+    """Meanwhile join no turns and read fewer marks, to get back the rows of a stored run."""
+    token = _is_earlier.set(True)
+    try:
+        yield
+    finally:
+        _is_earlier.reset(token)
 
 
 class Dropped(Exception):
@@ -111,6 +125,8 @@ def _tool_calls(value: Any) -> list[Message] | None:
 
 def is_masked(turn: Mapping[str, Any]) -> bool:
     """Whether the data says not to train on a turn."""
+    if _is_earlier.get():
+        return any(flag(turn.get(name)) is False for name in _EARLIER_TRAINED)
     marks = {fold(str(name)): value for name, value in turn.items()}
     return flag(marks.get("masked")) is True or any(flag(marks.get(x)) is False for x in _TRAINED)
 
@@ -184,7 +200,7 @@ def messages(turns: Sequence[Any], column: str) -> list[Message]:
     found: list[Message] = []
     for turn in turns:
         message = _message(turn, column)
-        if found and _are_one_turn(found[-1], message):
+        if found and not _is_earlier.get() and _are_one_turn(found[-1], message):
             message = _as_one_turn(found.pop(), message)
         found.append(message)
     return found

@@ -2,8 +2,9 @@
 
 Releases up to ffd7290 took rows that differ only in ids or numbers for copies, whatever read them.
 They dropped rows with no prompt, held out whole prompts in place of questions, and trained on the
-rows that ask a held-out question. A run's place in its data, and what a method remembers of each
-prompt, mean nothing with other rows.
+rows that ask a held-out question. They also left a reply that is stored as several messages in
+pieces. A run's place in its data, and what a method remembers of each prompt, mean nothing with
+other rows.
 """
 
 import dataclasses
@@ -67,6 +68,15 @@ def _with_stored_rows(task: TextTask, origin: Origin, digest: str) -> TextTask |
     return None
 
 
+def _with_stored_turns(task: TextTask, origin: Origin, digest: str) -> TextTask | None:
+    with _turns.as_in_earlier_releases():
+        try:
+            read_again = origin_of(origin.again()) if origin.again else origin
+        except InputError:  # so no run was started with this data
+            return None
+        return _with_stored_rows(task, read_again, digest)
+
+
 def restored(task: Task, stored: Mapping[str, Any], progress: Progress) -> Task:
     """`task` with the rows of the run whose settings are `stored`, which are empty for a new run.
 
@@ -77,7 +87,7 @@ def restored(task: Task, stored: Mapping[str, Any], progress: Progress) -> Task:
     origin, digest = origin_of(task), stored.get("data")
     found: Any = None
     if digest and (origin.refusal or task.describe()["data"] != digest):
-        found = _with_stored_rows(task, origin, digest)
+        found = _with_stored_rows(task, origin, digest) or _with_stored_turns(task, origin, digest)
     if found is None:
         require(not origin.refusal, str(origin.refusal))
         return task

@@ -1,6 +1,7 @@
 """Make a task from a user's data."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,9 @@ def from_file(
         InputError: If the data cannot be read, no row remains to train on, or a reward needs a
             column that the data lacks.
     """
+    arguments = {name: x for name, x in locals().items() if name != "options"} | options
+    arguments["resuming"] = True
+    again = functools.partial(from_file, **arguments)
     of_turns = {name: options.pop(name) for name in TURN_OPTIONS if name in options}
     options["chat"] = bool(chat or system)
     require(not callable(rewards), "rewards must be a list of functions.")
@@ -172,6 +176,6 @@ def from_file(
         name=tables[0].name,
         notes=notes,
         resuming=resuming,
-        _origin=origin,
+        _origin=dataclasses.replace(origin, again=again),
         **of_turns,
     )

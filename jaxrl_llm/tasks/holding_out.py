@@ -2,7 +2,8 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxrl_llm.data import problems
 from jaxrl_llm.data._values import count, printable, some
@@ -21,6 +22,7 @@ class Origin:
         count: The number of questions that were to be held out of `rows`, if it was given.
         every: With a `count`, all the source's rows, usable or not.
         refusal: Why only a stored run may train on the task, if that is so.
+        again: Makes the task anew from its files, if it came from any.
         is_stored: Whether the task has a stored run's rows, which must be left as they are.
         result: The training rows and the held-out rows that the task ended up with, and what its
             functions read. A copy of the task with all the same is not checked again.
@@ -31,6 +33,7 @@ class Origin:
     count: int | None = None
     every: Sequence[Row] = ()
     refusal: str | None = None
+    again: Callable[[], Any] | None = None
     is_stored: bool = False
     result: tuple[Sequence[Row], Sequence[Row], Read] | None = None
 
