@@ -27,7 +27,7 @@ from jaxrl_llm._lease import is_lease_file
 from jaxrl_llm._outputs import Output, held
 from jaxrl_llm._paths import Place, at
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.models import families, hub, lora, peft, stacks, tensors
+from jaxrl_llm.models import families, hub, lora, peft, stacks, tensors, tokenizer_files
 from jaxrl_llm.models.config import Config
 from jaxrl_llm.models.tokenizer import Tokenizer
 
@@ -41,11 +41,6 @@ _METADATA = {"format": "pt"}
 _GENERATION = (
     *("bos_token_id", "pad_token_id", "max_length", "max_new_tokens", "transformers_version"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "use_cache", "cache_implementation"),
-)
-_TOKENIZER = (
-    *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 
 
@@ -210,7 +205,7 @@ def check_target(out: Place) -> None:
 def _clear(output: Output) -> None:
     """Remove the files of an export that did not finish, and no others."""
     output.require_held()
-    for pattern in (*_CONFIGS, *_WEIGHTS, *_TOKENIZER, "generation_config.json"):
+    for pattern in (*_CONFIGS, *_WEIGHTS, *tokenizer_files.PATTERNS, "generation_config.json"):
         for file in [*output.path.glob(pattern)]:
             file.unlink()
 
@@ -266,7 +261,7 @@ def write(
             for _ in named:  # this host writes nothing, but must send its shards to the first
                 pass
             return
-        for file in (file for pattern in _TOKENIZER for file in source.glob(pattern)):
+        for file in tokenizer_files.files_in(source):
             copy = output.local / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

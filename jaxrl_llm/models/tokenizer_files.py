@@ -13,9 +13,19 @@ from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models.hub import read_json
 from jaxrl_llm.models.peft import base_folder
 
+PATTERNS = (
+    *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 _FILE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _AS_IN_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 has the first
 _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The files of the tokenizer in a model's folder, with its chat templates."""
+    return [file for pattern in PATTERNS for file in folder.glob(pattern)]
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -12,7 +12,6 @@ started from in `RUN/start`, and any teacher in `RUN/teacher`. Such a folder hol
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,11 +21,13 @@ from jaxrl_llm import _hosts as hosts
 from jaxrl_llm._formats import ORIGIN, replace_file, writing
 from jaxrl_llm._paths import AnyPath, at, remove_tree
 from jaxrl_llm.errors import InputError
-from jaxrl_llm.models import export, hub, lora, peft
+from jaxrl_llm.models import lora, peft, tokenizer_files
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies import origins
 from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.policies.language import LanguageModel
+
+_GENERATION = "generation_config.json"
 
 
 def _own_files(policy: LanguageModel, weights: str) -> str | None:
@@ -44,18 +45,14 @@ def _own_files(policy: LanguageModel, weights: str) -> str | None:
 def _settings(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The files that `language_model` reads besides the weights, by their paths in a folder."""
     source, base = tokenizer.folder, peft.base_folder(tokenizer.folder)
-    files: dict[str, Path] = {
-        str(file.relative_to(source)): file
-        for pattern in export._TOKENIZER  # noqa: SLF001
-        for file in source.glob(pattern)
-    }
-    generation = base / "generation_config.json"
-    content = hub.read_json(generation) if generation.is_file() else {}
-    content["eos_token_id"] = list(tokenizer.stop_ids)  # an adapter may have added some
-    return {name: file.read_bytes() for name, file in files.items()} | {
-        "config.json": (base / "config.json").read_bytes(),
-        "generation_config.json": json.dumps(content, indent=2).encode(),
-    }
+    files = {str(x.relative_to(source)): x.read_bytes() for x in tokenizer_files.files_in(source)}
+    for name in ("config.json", _GENERATION):
+        if (base / name).is_file():
+            files[name] = (base / name).read_bytes()
+    if (stops := tokenizer_files.listed_stop_ids(source)) != tokenizer_files.listed_stop_ids(base):
+        content = json.loads(files.get(_GENERATION, "{}"))  # an adapter has added some
+        files[_GENERATION] = json.dumps(content | {"eos_token_id": sorted(stops)}).encode()
+    return files
 
 
 def _save(folder: AnyPath, params: Any) -> None:

@@ -73,12 +73,12 @@ def _while_grading(task: TextTask) -> responses.Around:
 
 
 def _result(
-    rows: list[dict[str, Any]], kl: list[dict[str, Any]], task: TextTask, batch: int
+    answers: list[dict[str, Any]], kl: list[dict[str, Any]], task: TextTask, batch: int
 ) -> dict[str, Any]:
     """One lane's scores, from its responses and from each prompt's KL to any teacher."""
     around = _while_grading(task)
-    rows = responses.graded(rows, task.rewards, batch, around=around, monitors=task.monitors)
-    rows = responses.gradable(rows, task.rewards)
+    graded = responses.graded(answers, task.rewards, batch, around=around, monitors=task.monitors)
+    rows = responses.gradable(graded, task.rewards)
     greedy, names = [row for row in rows if row["greedy"]], task.reward_names
     found = scores.summarise(rows) | scores.parts(greedy, names, names_of(task.monitors))
     main = found.get("greedy", scores.Score(np.nan, None, {}))
