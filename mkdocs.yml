@@ -83,6 +83,7 @@ nav:
       - checked.md
       - architecture.md
       - contributing.md
+      - changelog.md
   - Reference:
       - reference/commands.md
       - reference/api.md

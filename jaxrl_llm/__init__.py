@@ -10,7 +10,7 @@ import importlib
 import pathlib
 import typing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _HOMES = {
     line.names[0].name: line.module
     for line in ast.parse(pathlib.Path(__file__).with_suffix(".pyi").read_bytes()).body
