@@ -71,6 +71,16 @@ def read_flags(folder: AnyPath) -> dict[str, Any] | None:
     return dict(saved["flags"]) if "flags" in saved else None
 
 
+def kept_copies(folder: AnyPath) -> dict[str, str]:
+    """Where a run has its own copy of the weights of its `model` or its `teacher`, by that name."""
+    copies = {}
+    for name, place in (("model", folder / START), ("teacher", folder / TEACHER)):
+        about = json.loads((place / ORIGIN).read_bytes()) if (place / ORIGIN).is_file() else None
+        if about and (about["adapters"] or not about["files"]):
+            copies[name] = str(place.resolve())
+    return copies
+
+
 def differing(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The settings in which two runs differ, each with its value in `a` and in `b`.
 

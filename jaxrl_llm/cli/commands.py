@@ -26,9 +26,11 @@ def run(flags: Common) -> int:
     """Carry out a command, and return its exit status."""
     if isinstance(flags, Plan):
         return plan(flags)
-    with folder.recording_flags(config.recorded(flags)):
-        with hosts.together():
-            flags = kept_models.in_place_of_runs(flags)
+    with hosts.together():
+        recorded, flags = config.recorded(flags), kept_models.in_place_of_runs(flags)
+        if inputs.inherited(flags).taken.get("chat"):  # the settings cannot show who asked for it
+            recorded["chat"] = True
+    with folder.recording_flags(recorded):
         if isinstance(flags, Sweep):
             sweep(flags)
         elif isinstance(flags, Train):

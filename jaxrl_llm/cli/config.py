@@ -157,18 +157,19 @@ def _read(path: AnyPath, typed: Saved) -> Saved:
         ) from None
     if path.suffix.lower() != ".json":
         return found
-    from jaxrl_llm._formats import require_known
+    from jaxrl_llm._formats import kept_copies, require_known
 
     require(
         isinstance(found, dict) and {"format_version", "settings"} <= {*found},
         f"{path} is not the config.json of a run or a sweep. Write other settings as TOML.",
     )
     require_known(found["format_version"], path)
+    copies = kept_copies(path.parent)  # a run that it started from may have gone on since
     if "flags" in found:
-        return dict(found["flags"])
+        return dict(found["flags"]) | copies
     from jaxrl_llm.cli.old_config import flags_from_settings
 
-    return flags_from_settings(found["settings"], typed, path)
+    return flags_from_settings(found["settings"], typed, path) | copies
 
 
 def _for_command(given: Saved, flags: Common) -> Saved:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import tyro
 
 from jaxrl_llm._paths import Place, at
-from jaxrl_llm.cli import episodes, inheritance
+from jaxrl_llm.cli import config, episodes, inheritance
 from jaxrl_llm.cli.data import Source, Sources
 from jaxrl_llm.cli.episodes import Episodes, check_model
 from jaxrl_llm.cli.hosts import Hosts
@@ -107,7 +107,7 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
     """If --model is a run, take its rewards, tools and environment, and its --system,
     --instruction, --chat, --no-thinking, --stop and --max-new-tokens, unless they are given."""
     max_new_tokens: int | None = None
-    """The longest response: by default the run's, or fitted to the data and at least 1024."""
+    """The longest response: by default the run's, or fitted to the data and the context."""
     max_prompt_tokens: int | None = None
     """Longer prompts are dropped and counted: by default, those that the context cannot hold."""
     temperature: float | None = None
@@ -151,18 +151,25 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
                 row["tolerance"] = 0.0 if row.get("answer", "").lstrip("-").isdecimal() else 0.01
         return table
 
+    def _typed(self, names: Sequence[str]) -> dict[str, Any]:
+        """Those of these flags that do not have their default values."""
+        return {name: x for name in names if (x := getattr(self, name)) != getattr(Eval(), name)}
+
     def _graded_like(self, run: "TrainedRun") -> "Eval":
         """These flags, with the run's rewards, tools and environment where none are given.
 
         A benchmark has its own grading and poses its own problems. A baseline's judge grades too.
         """
+        from jaxrl_llm.cli import like_the_run
+
         is_benchmark = any(map(_benchmark, self.data))
         names = ["tools", "tool_seconds"] if is_benchmark else ["env", "tools", "tool_seconds"]
         offered = run.episodes(names, has_own=bool(self.env or self.tools))
-        if not (self.reward or self.baseline or is_benchmark):
-            offered |= run.grading(has_judge=bool(self.judge))
-        unset = Eval()
-        taken = {k: x for k, x in offered.items() if getattr(self, k) == getattr(unset, k)}
+        if not (self.baseline or is_benchmark):
+            offered |= run.grading(has_rewards=bool(self.reward))
+        taken = config.not_replaced(offered, self._typed(episodes.FLAGS + like_the_run.GRADING))
+        if self.judge and not self.judge_url:  # another judge is not at the run's endpoint
+            taken = {name: x for name, x in taken.items() if not name.startswith("judge")}
         if taken:
             _say(f"Graded as in the run: {printable(inheritance.as_flags(taken))}")
         return dataclasses.replace(self, **taken)
@@ -184,14 +191,16 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         return options | {k: x for k in _MODEL_FLAGS if (x := getattr(self, k)) is not None}
 
     def _held_out_by(self, run: "TrainedRun", asked: dict[str, Any]) -> "TextTask":
+        from jaxrl_llm.cli.like_the_run import GRADING
+
         for name in self.options().keys() - {"raw_columns"}:
             raise InputError(f"--{name.replace('_', '-')} needs --data.")
-        task, options = run.held_out(), self.episode_options()
-        options |= {x: asked[x] for x in ("system", "instruction", *options) if x in asked}
+        task = run.held_out(self._typed(episodes.FLAGS + GRADING))
+        names = ("system", "instruction", "max_turns", "max_turn_tokens")
+        options = {name: asked[name] for name in names if name in asked}
         rows = task.rows[: self.limit]
-        rewards = self.reward_functions() or task.rewards or self._usual_rewards(rows)
-        options |= {"monitors": self.monitor_functions(), "chat": task.chat or self.chat}
-        return dataclasses.replace(task, rows=rows, rewards=rewards, **options)
+        options |= {"rewards": task.rewards or self._usual_rewards(rows)}
+        return dataclasses.replace(task, rows=rows, chat=task.chat or self.chat, **options)
 
     def _usual_rewards(self, rows: Sequence[Mapping[str, Any]]) -> list[Any]:
         from jaxrl_llm import rewards
@@ -223,6 +232,14 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         options |= {x: getattr(table, x) for x in ("chat", "name", "notes")}
         return tasks.TextTask(table.rows[: self.limit], functions, **options)
 
+    def _require_judged(self) -> None:
+        require(
+            not self.judge
+            or self.baseline
+            or {"rubric", "pairwise"} & {*self.reward, *self.monitor},
+            "--judge needs --baseline FILE for a win rate, or --reward rubric or pairwise.",
+        )
+
     def _of_model(self, out: str) -> "Evaluation":
         from jaxrl_llm.cli.like_the_run import TrainedRun
 
@@ -230,6 +247,7 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         names_problems = bool(self.data or self.baseline or self.env)
         require(run or names_problems, _WHAT_TO_SCORE)
         flags = self._graded_like(run) if run else self
+        flags._require_judged()
         asked = flags._asked(takes_limit=not run or run.limit_applies(not names_problems))
         task = flags._held_out_by(run, asked) if run and not names_problems else flags._task(asked)
         answers_only = bool(run and run.settings.get("answers_only") and not self.baseline)
@@ -259,10 +277,10 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         from jaxrl_llm import data
         from jaxrl_llm.evaluation.evaluate import evaluate_completions
 
-        for name in (*_GENERATING, *_MODEL_FLAGS):
-            require(
-                getattr(self, name) == getattr(Eval(), name),
-                f"--{name.replace('_', '-')} does not apply to --completions. Remove one of them.",
+        self._require_judged()
+        for name in self._typed((*_GENERATING, *_MODEL_FLAGS)):
+            raise InputError(
+                f"--{name.replace('_', '-')} does not apply to --completions. Remove one of them."
             )
         options: dict[str, Any] = self.options() | {"completion_column": self.completion_column}
         table = data.load_completions(str(self.completions), **options)
@@ -290,12 +308,6 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         )
         require(
             self.judge or not self.baseline, "--baseline needs --judge, to compare the outputs."
-        )
-        require(
-            not self.judge
-            or self.baseline
-            or {"rubric", "pairwise"} & {*self.reward, *self.monitor},
-            "--judge needs --baseline FILE for a win rate, or --reward rubric or pairwise.",
         )
         from jaxrl_llm import _hosts as hosts
         from jaxrl_llm.evaluation import evaluate, results

@@ -46,8 +46,8 @@ class _Basics:
     )
     """Any other setting of the method, such as eps_high=0.3, kl_coef=0 or warmup_steps=5."""
     max_new_tokens: int | None = None
-    """The longest response, or episode with its observations: by default fitted to the data, and
-    at least 1024 if the model samples. On sums it is 16."""
+    """The longest response, or episode with its observations: by default fitted to the data and
+    the model's context, and usually 1024 if the model samples. On sums it is 16."""
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_llm import policies, tasks
-from jaxrl_llm._formats import has_steps
+from jaxrl_llm._formats import checkpoint_step, has_steps, read_flags, run_folder
 from jaxrl_llm._paths import AnyPath, at
 from jaxrl_llm.cli import episodes, inheritance, values
 from jaxrl_llm.cli.data import Source
@@ -68,8 +68,12 @@ def _given(flags: Common) -> dict[str, Any]:
     return given | {"stop": inheritance.stop_strings(flags.stop)}
 
 
-def _inherited(flags: Common) -> inheritance.Inheritance:
-    return inheritance.of(flags.model, _given(flags), flags.inherit, getattr(flags, "out", None))
+def inherited(flags: Common) -> inheritance.Inheritance:
+    """What the run that --model names supplies, if it names one."""
+    given, run = _given(flags), run_folder(flags.model)
+    if checkpoint_step(flags.model) == 0 and not (read_flags(run) or {}).get("chat"):
+        given.pop("chat", None)  # that run took it from its data's columns, as this one will
+    return inheritance.of(flags.model, given, flags.inherit, getattr(flags, "out", None))
 
 
 def resumed(flags: Common) -> AnyPath | None:
@@ -93,7 +97,7 @@ def task(flags: Common, methods: Sequence[Method]) -> Any:
     options |= flags.episode_options() | {"all_turns": flags.all_turns}
     if rewards := flags.reward_functions():
         options["rewards"] = rewards
-    asked = _given(flags) | _inherited(flags).taken
+    asked = _given(flags) | inherited(flags).taken
     options |= {name: asked[name] for name in ("system", "instruction") if asked[name] is not None}
     is_count = flags.held_out and flags.held_out.isdecimal()
     if not flags.data:
@@ -137,10 +141,10 @@ def policy(flags: Common, task: Any, progress: Progress, mesh: Any = None) -> An
         own.require_same_ids(other)
     episodes.check_model(task, flags.model)
     progress.say(f"Loading {flags.model} ...")
-    inherited = _inherited(flags)
-    for note in inherited.notes:
+    from_run = inherited(flags)
+    for note in from_run.notes:
         progress.say(note)
-    asked = _given(flags) | inherited.taken
+    asked = _given(flags) | from_run.taken
     options = policy_options(flags) | {name: asked[name] for name in ("thinking", "stop")}
     return policies.language_model(flags.model, mesh=mesh, **options)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from jaxrl_llm._formats import START, TEACHER, read_flags, read_settings
+from jaxrl_llm._formats import START, kept_copies, read_flags, read_settings
 from jaxrl_llm._paths import AnyPath, at
 from jaxrl_llm.cli import config, inputs
 from jaxrl_llm.cli.flags import Common
@@ -20,22 +20,16 @@ def _repeated(flags: Common) -> AnyPath | None:
     return folder if flags.config and (folder / "config.json").is_file() else None
 
 
-def _names(folder: AnyPath, flag: str) -> list[Any]:
-    """What the run in `folder` called its model or its teacher."""
-    return [(read_flags(folder) or {}).get(flag), read_settings(folder).get(flag)]
-
-
 def in_place_of_runs(flags: _Flags) -> _Flags:
-    """The flags, with the copies that the run has kept, if it is being resumed or repeated."""
-    named, own = config.recorded(flags), dict[str, Any]()
-    folder = inputs.resumed(flags) or _repeated(flags)
-    if folder is None:
+    """The flags, with the copies that the run in `--out` has kept of the models that they name."""
+    if (folder := inputs.resumed(flags)) is None:
         return flags
-    for flag, place in (("model", folder / START), ("teacher", folder / TEACHER)):
-        about = origins.kept(place)
-        is_copy = about and (about["adapters"] or not about["files"])
-        if is_copy and flag in named and named[flag] in _names(folder, flag):
-            own[flag] = str(place)
+    named, before = config.recorded(flags), (read_flags(folder) or {}, read_settings(folder))
+    own: dict[str, Any] = {
+        flag: copy
+        for flag, copy in kept_copies(folder).items()
+        if flag in named and any(named[flag] == x.get(flag) for x in before)
+    }
     return dataclasses.replace(flags, **own)
 
 

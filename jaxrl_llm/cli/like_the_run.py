@@ -15,7 +15,7 @@ from jaxrl_llm.run import earlier_rows
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.tasks.text import for_held_out
 
-_JUDGE = [x.name for x in dataclasses.fields(Grading) if x.name.startswith("judge")]
+GRADING = (*(x.name for x in dataclasses.fields(Grading)), "raw_columns")
 _NO_REWARD_OF_ITS_OWN = ("preferred", "right_sum")  # of given responses, and of the built-in sums
 
 
@@ -39,11 +39,12 @@ class TrainedRun:
             f"Give {flag} FILE.py:NAME, or add --no-inherit to evaluate it in another way.",
         )
 
-    def grading(self, has_judge: bool) -> dict[str, Any]:
-        """The flags that grade as the run did."""
+    def grading(self, has_rewards: bool) -> dict[str, Any]:
+        """The flags that grade as the run did, for a command that `has_rewards` or has none."""
         if self.flags is not None:
-            names = ["reward", "monitor", "reward_device", "raw_columns", *_JUDGE * (not has_judge)]
-            return {name: self.flags[name] for name in names if name in self.flags}
+            return {name: self.flags[name] for name in GRADING if name in self.flags}
+        if has_rewards:
+            return {}
         implied = (*_NO_REWARD_OF_ITS_OWN, self.settings.get("environment"))
         names = [name for name in self.settings["rewards"] if name not in implied]
         own = [name for name in names if name not in rewards.__all__]
@@ -74,22 +75,33 @@ class TrainedRun:
     def _has_no_reward(self) -> bool:
         return bool(self.settings["rewards"] == ["preferred"])
 
-    def held_out(self) -> tasks.TextTask:
-        """A task of the problems that the run held out, with the run's rewards."""
+    def _task(self, changed: Mapping[str, Any]) -> tasks.TextTask:
+        """The run's task, with some of its flags `changed`."""
+        known = {x.name for x in dataclasses.fields(Train)}
+        given: dict[str, Any] = {k: x for k, x in (self.flags or {}).items() if k in known}
+        given |= {name: self.settings.get(name) for name in ("system", "instruction")}
+        given |= {"inherit": False, "out": str(run_folder(self.model)), **changed}
+        flags = Train(**given)
+        task = inputs.task(flags, [inputs.method(flags)])
+        found: tasks.TextTask = earlier_rows.restored(task, self.settings, Progress())
+        return found
+
+    def held_out(self, grading: Mapping[str, Any]) -> tasks.TextTask:
+        """A task of the problems that the run held out, with these flags in place of the run's."""
         require(
             self.flags is not None or self.settings["task"] == "arithmetic",
             f"{self.model} was trained from Python, and does not name its data. Give --data.",
         )
-        known = {x.name for x in dataclasses.fields(Train)}
-        given: dict[str, Any] = {name: x for name, x in (self.flags or {}).items() if name in known}
-        given |= {"model": self.model, "out": str(run_folder(self.model))}
-        flags = Train(**given)
-        task = inputs.task(flags, [inputs.method(flags)])
-        task = earlier_rows.restored(task, self.settings, Progress())
-        require(task.held_out, f"{self.model} held out no problems. Give --data.")
+        task = with_its_rows = self._task(grading)
+        if task.describe()["data"] != self.settings["data"]:  # other rewards may keep other rows
+            with_its_rows = self._task({k: x for k, x in grading.items() if k.startswith("judge")})
+        require(with_its_rows.held_out, f"{self.model} held out no problems. Give --data.")
         require(
-            task.describe()["data"] == self.settings["data"],
+            with_its_rows.describe()["data"] == self.settings["data"],
             f"The data of {self.model} has changed, so the problems that it held out are not "
             "known. Restore the data, or give --data.",
         )
-        return dataclasses.replace(for_held_out(task), rows=task.held_out, held_out=())
+        rows, chat = with_its_rows.held_out, for_held_out(with_its_rows).chat
+        if with_its_rows.chat != self.settings["chat"]:  # an earlier release inherited it
+            chat = self.settings["chat"]
+        return dataclasses.replace(task, rows=rows, held_out=(), chat=chat)

@@ -27,7 +27,7 @@ def _blank(model: str, options: dict[str, Any], task: TextTask, methods: list[Me
     lengths: Any = {name: options.get(name) for name in ("max_new_tokens", "max_prompt_tokens")}
     require_counts(**lengths)
     policy: Any = without_weights(model, **lengths, thinking=options.get("thinking", True))
-    policy = with_limits(policy, None, task, methods, {})
+    policy = with_limits(policy, None, task, methods, {}, Progress(False))
     lengths["max_new_tokens"] = policy.max_new_tokens
     if not task.environment:  # whose prompts are not known yet
         room = min(policy.longest_prompt, policy.config.context - policy.max_new_tokens)

@@ -140,7 +140,7 @@ def _notes(
         "have no gold answer and are left out": no_gold,
         "got no reward, and count as the worst": any(x["rewards"] for x in rows)
         * (sum(not x["rewards"] for x in rows) - no_gold),
-        "got no verdict and are left out": sum(x.get("win", 0) is None for x in main),
+        "got no verdict, and count as losses": sum(x.get("win", 0) is None for x in main),
     }
     notes = [f"{n} of {len(rows)} completions {what}." for what, n in counts.items() if n]
     if min(sizes) < max(sizes):

@@ -60,7 +60,11 @@ def judged(
 
 
 def win_rates(rows: Sequence[Row], baseline: dict[str, str]) -> dict[str, Score]:
-    """The win rate as judged, and as it would be if both sides wrote equally many characters."""
+    """The win rate as judged, and as it would be if both sides wrote equally many characters.
+
+    A response that got no verdict, as when it is too long for the judge, counts as a loss.
+    """
+    rows = [{**row, "win": row["win"] or 0.0} for row in rows]
     wins = means(rows, "win")
     longer = [
         np.mean([len(reply(row["completion"])) for row in own]) - len(_other(baseline, own[0]))

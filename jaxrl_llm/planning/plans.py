@@ -129,8 +129,9 @@ def plan(
             as `"h100:8"`. The known chips are v4, v5e, v5p, v6e, a100, h100 and h200.
         max_prompt_tokens: The most tokens in a prompt. None means 1,024, or less if the model's
             context has no room for that.
-        max_new_tokens: The most tokens in a response. None means 1,024. A plan reads no data, so
-            give both limits if your prompts or responses are longer.
+        max_new_tokens: The most tokens in a response. None means 1,024, or 4,096 for a model that
+            writes a reasoning trace. A plan reads no data, so give both limits if your prompts or
+            responses are longer.
         mesh: A mesh to try first, as `train` takes it. If it does not fit, other layouts are tried.
             None searches from the start.
         micro_batch: As in `train`. With None, the search chooses it. A `mesh` that you give is

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.method import Method
-from jaxrl_llm.models import Config, tensors
+from jaxrl_llm.models import Config, hub, tensors
 from jaxrl_llm.models.kernels.choice import for_platform
+from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.policies.limits import usual_new_tokens
 from jaxrl_llm.policies.loading import read_config, settings_folder
@@ -47,8 +48,11 @@ def blank_policy(
     **fields: Any,
 ) -> LanguageModel:
     """A model with shapes in place of weights, from its config alone."""
-    config = read_config(settings_folder(model))
-    new = max_new_tokens or int(usual_new_tokens(config, max_prompt_tokens, thinks=False))
+    folder = settings_folder(model)
+    config = read_config(folder)
+    may_think = not max_new_tokens and fields.get("thinking", True) and hub.has_tokenizer(folder)
+    thinks = may_think and Tokenizer(folder).writes_traces
+    new = max_new_tokens or int(usual_new_tokens(config, max_prompt_tokens, thinks))
     prompt = max_prompt_tokens or max(1, min(_PROMPT_WITHOUT_DATA, config.context - new))
     running.check_context(config, prompt, new)
     dtype = fields.setdefault("dtype", "float32" if platform == "cpu" else "bfloat16")

@@ -19,8 +19,7 @@ import numpy as np
 
 from jaxrl_llm import _hosts as hosts
 from jaxrl_llm._formats import ORIGIN, replace_file, writing
-from jaxrl_llm._paths import AnyPath, at, remove_tree
-from jaxrl_llm.errors import InputError
+from jaxrl_llm._paths import AnyPath, remove_tree
 from jaxrl_llm.models import lora, peft, tokenizer_files
 from jaxrl_llm.models.tokenizer import Tokenizer
 from jaxrl_llm.policies import origins
@@ -28,18 +27,6 @@ from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.policies.language import LanguageModel
 
 _GENERATION = "generation_config.json"
-
-
-def _own_files(policy: LanguageModel, weights: str) -> str | None:
-    """The name of the model whose own files hold the weights with this digest, if there is one."""
-    name = policy.base_name
-    try:
-        if not name or origins.run_settings(name) or origins.kept(at(name)):
-            return None
-        found = origins.stored_digest(origins.Origin(name), policy.config)
-    except InputError:  # they have been moved since they were loaded
-        return None
-    return name if found == weights else None
 
 
 def _settings(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -85,8 +72,7 @@ def keep(policy: Policy | None, folder: AnyPath) -> None:
         if hosts.is_first():
             before, settings = origins.kept(folder) or {}, _settings(policy.tokenizer)
             is_kept = all(before.get(name) == x for name, x in about.items())
-            if not is_kept or before["files"]:
-                files = _own_files(policy, about["weights"])
+            files = policy.base_name if origins.are_as_loaded(full, policy.base_name) else None
             is_kept = is_kept and bool(files) == bool(before["files"])
             if not is_kept:
                 (folder / ORIGIN).unlink(missing_ok=True)

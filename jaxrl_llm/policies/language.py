@@ -224,7 +224,8 @@ class LanguageModel(Policy, kw_only=True):
     def decode(self, rollout: Rollout, *, answers_only: bool = False) -> list[list[str]]:
         """Turn a rollout's responses into the texts that a reward function would get.
 
-        Stop tokens and stop strings are removed. This runs in Python, so call it outside `jit`.
+        Stop tokens are removed, and so is a stop string unless it closes something. This runs in
+        Python, so call it outside `jit`.
 
         Args:
             rollout: Responses with tokens `[P, G, T]`, as `sample` returns them.

@@ -77,6 +77,7 @@ def _with_weights(blank: LanguageModel, model: str, mesh: Mesh | None) -> Langua
             "remove that file.",
         )
         params = weights.load(origin.name, blank.config, target)
+        origins.note_loaded(params, origin.name)
     if origin.expected:
         origin.require_unchanged(model, digest(params))
     policy = blank.replace(params=params, base_name=origin.name)

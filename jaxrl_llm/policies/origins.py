@@ -1,9 +1,11 @@
 """Find the stored weights that a model's name stands for, and read them a layer at a time."""
 
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 import psutil
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from jaxrl_llm._checkpoints import Saved
 
 _MOST_BYTES = 16 * 2**30
+_loaded = weakref.WeakValueDictionary[tuple[str, int], jax.Array]()
 
 
 class Adapters(NamedTuple):
@@ -127,6 +130,16 @@ def _in_another_run(run: Mapping[str, Any], config: Config) -> Origin:
     others = (find(folder / str(step), config) for step in reversed(saved_steps(folder)))
     matching = (x for x in others if stored_digest(x, config) == run["frozen_weights"])
     return next(matching, named)
+
+
+def note_loaded(params: Any, name: str) -> None:
+    """Remember that these arrays came from the model's own files `name`."""
+    _loaded.update({(name, id(x)): x for x in jax.tree.leaves(params)})
+
+
+def are_as_loaded(params: Any, name: str) -> bool:
+    """Whether these are the very arrays that came from those files. Any change makes new ones."""
+    return all(_loaded.get((name, id(x))) is x for x in jax.tree.leaves(params))
 
 
 def reader(origin: Origin, config: Config) -> export.Reader:

@@ -7,6 +7,7 @@ from typing import Any
 from jaxrl_llm.episodes.data import encoded
 from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.run import checks
 from jaxrl_llm.run.compiler import Compiler
 from jaxrl_llm.run.device_source import DeviceSource
@@ -30,12 +31,17 @@ def with_limits(
     task: TextTask | DeviceTask,
     methods: Sequence[Method],
     stored: Mapping[str, Any],
+    progress: Progress,
 ) -> Policy:
     """The policy with length limits that suit these methods and the task, where it has none."""
     offline = [x for x in methods if x.offline and not getattr(task, "rewards", None)]
     paired = any(Needs.of(method).pairs for method in offline)
     options = {"given": bool(offline), "paired": paired}
-    return limits.fitted(policy, task, **options, teacher=teacher, stored=stored)
+    options["privileged"] = any(x.critic and x.critic.privileged for x in methods)
+    fitted = limits.fitted(policy, task, **options, teacher=teacher, stored=stored)
+    if isinstance(policy.max_new_tokens, Unset):
+        progress.once(f"A response may have {fitted.max_new_tokens:,} tokens (max_new_tokens).")
+    return fitted
 
 
 class Sources:

@@ -152,16 +152,24 @@ class RunRecord(Record):
             self.had_stopped = before.get("stopped_at") == self.saved_step
             self._is_first_release = migrations.is_first_release(before)
             self.rewards_edited_at = before.get("rewards_edited_at")
-            if identity.rewards_were_edited(before, config):
-                self.rewards_edited_at = self.saved_step
             protected = before.get("never_removed", [])
             if is_earlier(before) and "lora_rank" in before:
                 protected = migrations.built_upon(before, self.checkpoints.steps)
+            if identity.rewards_were_edited(before, config):
+                protected = sorted({*protected, *self._best_so_far()})
+                self.rewards_edited_at = self.saved_step
             self.checkpoints.kept.protected = protected
             own = {"rewards_edited_at": self.rewards_edited_at, "never_removed": protected}
             self._config |= {name: x for name, x in own.items() if x}
         if path:
             self.checkpoints.kept.newest = self._config["keep_checkpoints"] or 2
+
+    def _best_so_far(self) -> list[int]:
+        """The step of any best checkpoint. It may still be the best once the rewards are edited."""
+        with hosts.together():
+            lines = self.folder.read("held_out") if self.folder else []
+        best = best_step(hosts.first(lines), self.checkpoints.steps, self.rewards_edited_at)
+        return [best] if best and self._config["keep_best"] else []
 
     def keep_best(self, state: State) -> None:
         if self.path and self._config["keep_best"]:

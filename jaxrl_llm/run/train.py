@@ -196,7 +196,7 @@ def train(
     stored = folder.stored_settings(out)
     task = earlier_rows.restored(task, stored, shown)
     prompted, as_stored = migrations.with_its_prompts(policy, stored)
-    fitted = with_limits(prompted, teacher, task, [method], stored)
+    fitted = with_limits(prompted, teacher, task, [method], stored, shown)
     source = Sources(fitted, teacher, task, steps, shown).make(method, sizes, Compiler)
     sizes.sampler_calls(source.setup.needs.prompts)
     width = source.widest_prompts().tokens.shape[-1]

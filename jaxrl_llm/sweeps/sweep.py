@@ -203,7 +203,9 @@ def sweep(
     optimizers = identity.describe_optimizers([program.fullest for program in programs], policy)
     stacked = migrations.has_stacked_optimizer(optimizers, out, shown)
     prompted, as_stored = migrations.with_its_prompts(policy, stored)
-    fitted = with_limits(prompted, teacher, task, [program.fullest for program in programs], stored)
+    fitted = with_limits(
+        prompted, teacher, task, [program.fullest for program in programs], stored, shown
+    )
     sources = Sources(fitted, teacher, task, steps, shown)
 
     def source_of(program: Program, width: int | None = None) -> Source:

@@ -19,7 +19,7 @@ _P = TypeVar("_P", bound=Policy)
 _EXAMPLES = ("solution", "answer", "reference", "completion", "chosen")  # of a good response
 _SPARE = 1.5  # a model may need so many times the tokens of the longest example
 _FEWEST = 256  # a prompt that leaves less room than this is dropped, and shortens no response
-_AT_ONCE = 64
+_AT_ONCE, _AROUND = 64, 32
 
 
 def _longest(
@@ -27,12 +27,14 @@ def _longest(
 ) -> int:
     """The most `tokens` in any of the items, without tokenising them all.
 
-    A token has at least one byte, so the search ends at the first `text` with too few bytes.
+    A token has at least one byte, so the search ends at the first `text` with too few bytes. What a
+    template adds to each item is less than the tokens of the shortest.
     """
     sizes = np.array([len(str(text(x)).encode(errors="replace")) for x in items])
     order, most = np.argsort(-sizes, kind="stable"), 0
+    added = tokens([items[order[-1]]]) if len(items) > _AT_ONCE else 0
     for start in range(0, len(items), _AT_ONCE):
-        if sizes[order[start]] < most:
+        if sizes[order[start]] + added < most:
             break
         most = max(most, tokens([items[i] for i in order[start : start + _AT_ONCE]]))
     return most
@@ -71,7 +73,7 @@ def _longest_example(tokenizer: Tokenizer, rows: Sequence[Row]) -> int:
     return _longest(texts, str, lambda part: max(len(tokenizer.ids(x)) for x in part))
 
 
-def _for_sampling(policy: LanguageModel, task: TextTask, context: int) -> int:
+def _for_sampling(policy: LanguageModel, task: TextTask, context: int, privileged: bool) -> int:
     """The usual limit, or more if the data's examples need it, in the room beside the prompts."""
     assert policy.tokenizer is not None
     example = _longest_example(policy.tokenizer, [*task.rows, *task.held_out])
@@ -81,7 +83,10 @@ def _for_sampling(policy: LanguageModel, task: TextTask, context: int) -> int:
     )
     if task.environment or not prompt:  # which adds text of its own
         prompt = max(prompt, policy.max_prompt_tokens or context // 2)
-    return max(1, min(wanted, context - prompt))
+    room = context - prompt
+    if privileged:  # the critic reads an example after the prompt, with a few words around it
+        room = max(room - example - _AROUND, min(room, _FEWEST))
+    return max(1, min(wanted, room))
 
 
 def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool) -> dict[str, int]:
@@ -112,12 +117,14 @@ def fitted(
     *,
     given: bool = False,
     paired: bool = False,
+    privileged: bool = False,
     teacher: Policy | None = None,
     stored: Mapping[str, Any] | None = None,
 ) -> _P:
     """The policy with limits that suit the task, in place of those that nobody set.
 
     `given` says that the responses are the data's own, and `paired` that they come in pairs.
+    `privileged` says that a critic is shown more than the prompt.
     `stored` holds the settings of work that is being resumed, which keeps the limits that it had.
     """
     if not (isinstance(policy, LanguageModel) and policy.tokenizer and isinstance(task, TextTask)):
@@ -132,7 +139,7 @@ def fitted(
     elif is_unset and given:
         limits = _for_given(policy, task, context, paired)
     elif is_unset:
-        limits["max_new_tokens"] = int(_for_sampling(policy, task, context))
+        limits["max_new_tokens"] = int(_for_sampling(policy, task, context, privileged))
     result = policy.replace(**limits)
     if result.max_prompt_tokens is None and context < policy.config.context:
         return result.replace(max_prompt_tokens=max(1, context - result.max_new_tokens))

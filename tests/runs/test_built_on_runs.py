@@ -63,7 +63,7 @@ def test_a_run_resumes_and_repeats_after_the_run_beneath_it_is_extended(extend, 
     command("--config child", 2, "again")
     for run in ("child", "again"):
         assert_close(logits_of(run), logits_of("whole"), 0)
-    command(words, 2, "later")  # a new run does start from the newer weights
+    command(f"{words} --config child", 2, "later")  # the flags that are typed name newer weights
     assert not np.array_equal(logits_of("later"), logits_of("whole"))
 
 
@@ -86,8 +86,10 @@ def test_only_weights_that_no_models_own_files_hold_are_copied(extend):
     assert_close(logits_of("parent/start"), logits_of("model"), 0)
 
     task, options = tasks.TextTask(ROWS), {"steps": 1, "prompts": 2, "lr": 0.01, "mesh": ONE}
-    unsaved = train("sft", policies.language_model("model"), task, **options).policy
-    run = train("sft", unsaved.with_lora(2), task, out="adapted", **options)
+    loaded = policies.language_model("model")
+    embedding = loaded.params["embedding"].at[80].add(1)  # one row, which no digest looks at
+    edited = loaded.replace(params=loaded.params | {"embedding": embedding})
+    run = train("sft", edited.with_lora(2), task, out="adapted", **options)
     assert_close(logits_of("adapted"), logits(run.policy), 0)
 
 

@@ -12,8 +12,10 @@ from tiny import ONE, assert_close
 from written import lines
 
 from jaxrl_llm import Evaluation, evaluate, policies, tasks, train
-from jaxrl_llm._formats import checkpoint_step, read_lines
+from jaxrl_llm._formats import checkpoint_step, read_lines, saved_steps
 from jaxrl_llm.cli import main
+from jaxrl_llm.cli.evaluate import Eval
+from jaxrl_llm.cli.like_the_run import TrainedRun
 
 PHRASES = {"<answer>": 3, "</answer>": 1, "\nQ:": 1, "<|im_end|>": 1, "a": 1, "7": 2}
 STOPS = [(), ("</answer>",), ("\nQ:", "</answer>")]
@@ -169,6 +171,8 @@ def test_after_a_reward_is_edited_only_the_new_scores_compete(mixed):
     mixed("--steps", "1", file="first.py")
     assert [x["reward"] for x in mixed("--steps", "3")] == [5.5, 5.5, 0.5, 0.5]
     assert checkpoint_step("run/best") == 2
+    mixed("--steps", "5")
+    assert saved_steps(Path("run/checkpoints")) == [1, 2, 4, 5]  # with the best before the edit
 
 
 def test_eval_of_a_run_takes_its_rewards_and_its_held_out_problems(mixed, capsys):
@@ -177,6 +181,10 @@ def test_eval_of_a_run_takes_its_rewards_and_its_held_out_problems(mixed, capsys
     own = Evaluation.load("own")
     assert {name: x.by_problem for name, x in own.scores.items()} == last["by_problem"]
     assert own.settings["max_new_tokens"] == 4
+
+    assert main(["eval", "--model", "run", "--reward", "marks.py:words", "--out", "words"]) == 0
+    assert [*Evaluation.load("words").scores] == ["greedy", "monitor/cheats"]
+    assert Evaluation.load("words").problems == 4
 
     Path("other.jsonl").write_text(lines([{"question": "Z", "kind": "sums", "answer": "5"}]))
     assert main(["eval", "--model", "run", "--data", "other.jsonl", "--out", "other"]) == 0
@@ -187,3 +195,13 @@ def test_eval_of_a_run_takes_its_rewards_and_its_held_out_problems(mixed, capsys
     Path("run/config.json").write_text(json.dumps(config))
     assert main(["eval", "--model", "run", "--data", "other.jsonl", "--out", "third"]) == 2
     assert "Give --reward FILE.py:NAME" in capsys.readouterr().err
+
+
+def test_a_runs_judge_key_is_not_taken_to_another_server():
+    flags = {"reward": ["rubric"], "judge": "j", "judge_url": "http://a/v1", "judge_key_env": "KEY"}
+    run = TrainedRun("run", {}, flags)
+    found = [
+        Eval(model="run", **typed)._graded_like(run).judge_key_env
+        for typed in ({}, {"judge_url": "http://a/v2"}, {"judge_url": "http://b/v1"})
+    ]
+    assert found == ["KEY", "KEY", None]

@@ -5,6 +5,8 @@ import pytest
 
 from jaxrl_llm import evaluate_completions
 from jaxrl_llm._best import best_step
+from jaxrl_llm.data._turns import problem_id
+from jaxrl_llm.evaluation import wins
 from jaxrl_llm.evaluation.runs import build
 
 
@@ -64,3 +66,9 @@ def test_a_sweeps_mean_keeps_a_diverged_lane_and_skips_a_step_without_a_value():
     summary = build({"lr": [0.1, 1.0], "seed": [0, 1]}, arrays, {}).summary()
     np.testing.assert_array_equal(summary["mean"], [2, np.nan])
     assert summary["diverged"].tolist() == [0, 1]
+
+
+def test_a_response_without_a_verdict_loses():
+    rows = [{"problem_id": i, "prompt": "Q", "completion": "A" * i, "win": 1} for i in range(4)]
+    rows[3]["win"] = None
+    assert wins.win_rates(rows, {problem_id("Q"): "B"})["win_rate"].mean == 0.75
