@@ -165,7 +165,7 @@ def test_an_export_writes_shards_while_it_reads_a_few_layers_at_a_time(
         return read(array, start, stop)
 
     monkeypatch.setattr(_array_store, "read_rows", noted)
-    monkeypatch.setattr("jaxrl_llm.policies.exporting._read_bytes", lambda: 20_000)
+    monkeypatch.setattr("jaxrl_llm.policies.origins._read_bytes", lambda: 20_000)
     monkeypatch.setattr("jaxrl_llm.models.export.SHARD_BYTES", 20_000)
     assert main(["export", str(run), str(tmp_path)]) == 0
     layers, written = zip(*reads, strict=True)
@@ -198,7 +198,7 @@ def test_adapters_are_not_put_on_other_weights(tmp_path):
     task = tasks.TextTask([{"prompt": "Q", "completion": "yes"}])
     train("sft", policy, task, steps=1, lr=0.02, prompts=1, out=tmp_path / "run", progress=False)
     tiny.save_model(tmp_path, "qwen2", initializer_range=0.1)
-    with pytest.raises(InputError, match="were trained on other weights"):
+    with pytest.raises(InputError, match="was trained on other weights"):
         policies.language_model(tmp_path / "run")
 
 

@@ -10,7 +10,7 @@ import tiny
 from tiny import assert_close
 
 from jaxrl_llm import InputError, advantages, data, methods
-from jaxrl_llm.cli import commands, main, presets
+from jaxrl_llm.cli import commands, inputs, main, presets
 from jaxrl_llm.run.identity import describe
 from jaxrl_llm.sweeps.grid import Grid
 
@@ -23,7 +23,7 @@ def built(monkeypatch):
         seen = []
         monkeypatch.setattr(commands, "train", seen.append)
         assert main(["train", method, "--preset", name, *more]) == 0
-        return commands._method(seen[0])
+        return inputs.method(seen[0])
 
     return build
 

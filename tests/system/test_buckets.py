@@ -206,6 +206,7 @@ def test_checkpoints_are_written_with_sso_and_a_private_certificate(faults, tmp_
     code = f"""
 import os, sys
 del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+os.environ.pop("TENSORSTORE_CA_BUNDLE", None)  # which an earlier test may have set
 import jax.numpy as jnp
 from jaxrl_llm._checkpoints import Checkpoints, Saved
 from jaxrl_llm._paths import at
