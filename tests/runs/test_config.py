@@ -240,7 +240,7 @@ def test_chat_answers_as_generate_does_and_remembers_the_conversation(first, mon
     assert main(["chat", "--model", f"{first}/best"]) == 2
     said = capsys.readouterr().err
     assert "--system Hi" in said
-    assert "the model has room for 1792" in said
+    assert "the model has room for 1024" in said
 
 
 def test_the_command_distils_from_prompts_alone(model_folder, capsys):

@@ -131,7 +131,7 @@ def test_delta_layers_and_windows_lower_for_a_tpu_and_their_caches_are_estimated
         ("--topology h100:12", 2, "h100:12 is not whole nodes"),
         ("--topology h100:16 --mesh fsdp=8", 2, "has 8 devices and h100:16 has 16"),
         ("--topology h100:8 --attention splash", 2, "does not run on h100:8 in bfloat16"),
-        ("--topology h100:8 --mean-new-tokens 9999", 2, "from 1 to max_new_tokens (256)"),
+        ("--topology h100:8 --mean-new-tokens 9999", 2, "from 1 to max_new_tokens (1024)"),
         ("--topology v5e:2x2 --mesh tensor=4", 2, "2 key-value heads do not divide"),
         ("--topology v5e:2x2 --mesh data=4", 1, "Does not fit in 15.75 GiB a chip.\nFound nothing"),
     ],
