@@ -61,8 +61,8 @@ def key_of(x):
         return type(x), *map(key_of, x.items())
     if isinstance(x, np.ndarray | jax.Array):
         return x.dtype, x.shape, np.asarray(x).tobytes()
-    if isinstance(x, Tokenizer):  # of which programs use only the stop strings
-        return Tokenizer, key_of(x.endings.matcher)
+    if isinstance(x, Tokenizer):  # of which programs use only the size and the stop strings
+        return Tokenizer, x.size, key_of(x.endings.matcher)
     if isinstance(x, SimpleNamespace):
         return key_of(vars(x))
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
