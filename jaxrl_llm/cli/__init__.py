@@ -37,9 +37,13 @@ COMMANDS: dict[str, Any] = {
 
 
 def _parse(words: Sequence[str]) -> Any:
-    return tyro.extras.subcommand_cli_from_dict(
-        COMMANDS, prog="jaxrl-llm", description=_DESCRIPTION, args=words
-    )
+    try:
+        return tyro.extras.subcommand_cli_from_dict(
+            COMMANDS, prog="jaxrl-llm", description=_DESCRIPTION, args=words
+        )
+    except BrokenPipeError:  # as from `--help | head`. Python would flush again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)
 
 
 def _check_paths(flags: Any) -> None:

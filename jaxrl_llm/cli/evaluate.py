@@ -192,6 +192,7 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
 
     def _held_out_by(self, run: "TrainedRun", asked: dict[str, Any]) -> "TextTask":
         from jaxrl_llm.cli.like_the_run import GRADING
+        from jaxrl_llm.data._columns import RESPONSES
 
         for name in self.options().keys() - {"raw_columns"}:
             raise InputError(f"--{name.replace('_', '-')} needs --data.")
@@ -199,6 +200,8 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         names = ("system", "instruction", "max_turns", "max_turn_tokens")
         options = {name: asked[name] for name in names if name in asked}
         rows = task.rows[: self.limit]
+        if not task.rewards:  # the model now writes its own responses
+            rows = [{k: x for k, x in row.items() if k not in RESPONSES} for row in rows]
         options |= {"rewards": task.rewards or self._usual_rewards(rows)}
         return dataclasses.replace(task, rows=rows, chat=task.chat or self.chat, **options)
 
@@ -265,6 +268,8 @@ class Eval(Hosts, Episodes, Source, Grading, _Basics):
         judge = self.load_judge() if self.baseline else None
         mesh = mesh or meshes.for_evaluation(str(self.model), options, task, self.batch)
         check_model(task, str(self.model))
+        if not judge and all(x is evaluate.ungraded for x in task.rewards):
+            _say("The responses will be saved with no score. For one, give --reward or --baseline.")
         _say(f"Loading {self.model} for {len(task.rows):,} problems ...")
         with hosts.together():
             policy = policies.language_model(str(self.model), mesh=mesh, **options)

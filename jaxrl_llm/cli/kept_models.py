@@ -20,6 +20,11 @@ def _repeated(flags: Common) -> AnyPath | None:
     return folder if flags.config and (folder / "config.json").is_file() else None
 
 
+def _spellings(model: str) -> tuple[str, str]:
+    """A model as it was typed, and as a whole path, which a run that is gone no longer gets."""
+    return model, str(at(model).resolve())
+
+
 def in_place_of_runs(flags: _Flags) -> _Flags:
     """The flags, with the copies that the run in `--out` has kept of the models that they name."""
     if (folder := inputs.resumed(flags)) is None:
@@ -28,7 +33,7 @@ def in_place_of_runs(flags: _Flags) -> _Flags:
     own: dict[str, Any] = {
         flag: copy
         for flag, copy in kept_copies(folder).items()
-        if flag in named and any(named[flag] == x.get(flag) for x in before)
+        if flag in named and any(x.get(flag) in _spellings(named[flag]) for x in before)
     }
     return dataclasses.replace(flags, **own)
 

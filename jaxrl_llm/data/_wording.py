@@ -1,9 +1,11 @@
 """Find the texts that word one question, with or without an instruction around it.
 
-Whitespace is ignored. Two texts then word the same question in either of two ways:
+Whitespace is ignored. Two texts then word the same question in any of three ways:
 
-- They are equal once their instructions are taken off. An instruction is a sentence at the start or
-  the end of a text that other texts have too, around other questions.
+- They are equal, in any letter case, once their instructions are taken off. An instruction is a
+  sentence at the start or the end of a text that other texts have too, around other questions.
+- They have one gold answer, and differ only in sentences at their ends that hold no maths and ask
+  nothing. This finds an instruction that too few texts have to show what it is.
 - One stands whole inside the other, and what surrounds it does not go on with the question.
 
 Where the wording leaves a doubt, gold answers that differ settle it.
@@ -158,6 +160,14 @@ class Wording:
         questions = [i for i, x in enumerate(sentences) if x.endswith(("?", "?$", "\uff1f"))]
         return "".join(sentences[own[0] : max([own[-1], *questions[-1:]]) + 1])
 
+    def _posed(self, asked: Asked) -> tuple[str, str | float] | None:
+        """The sentences from the first to the last that hold maths or a question, and the gold."""
+        sentences = self._texts[asked.text].sentences if asked.gold else []
+        own = [i for i, x in enumerate(sentences) if _MATHS.search(x) or x.endswith("?")]
+        posed = "".join(sentences[own[0] : own[-1] + 1]) if own else ""
+        is_whole = "?" in posed and _DIGITS.search(posed)
+        return (posed.casefold(), plain_gold(asked.gold)) if is_whole else None
+
     def _is_asked_at(self, inner: Asked, outer: Asked, text: _Text, start: int) -> bool:
         """Whether `inner`, which is found at `start` in `text`, is what `outer` asks there."""
         whole = self._texts[inner.text].whole
@@ -205,11 +215,14 @@ class Wording:
         self, some: Collection[Asked], others: Collection[Asked]
     ) -> Iterator[tuple[Asked, Asked]]:
         """The pairs of one of `some` and one of `others` that word the same question."""
-        by_core = collections.defaultdict(list)
+        by_core, by_posed = collections.defaultdict(list), collections.defaultdict(list)
         for one in some:
-            by_core[self._core(one.text)].append(one)
+            by_core[self._core(one.text).casefold()].append(one)
+            by_posed[self._posed(one)].append(one)
         for other in others:
-            core = self._core(other.text)
+            if posed := self._posed(other):
+                yield from ((one, other) for one in by_posed.get(posed, ()))
+            core = self._core(other.text).casefold()
             for one in by_core.get(core, ()):
                 if not _golds_differ(one, other, len(core) >= _LONG):
                     yield one, other

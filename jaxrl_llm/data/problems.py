@@ -134,16 +134,18 @@ class Questions:
         """Find what the rows with one text ask, if it is generic.
 
         It is generic if it `is_all` that the task says, if it has several gold answers, or if it
-        has none and an environment gets several problems with it.
+        has none and an environment gets several problems with it. Under several system messages,
+        which may hold the facts that it asks about, two golds such as yes and no are enough.
         """
         text = self._asked[places[0]].text
         golds = {*map(plain_gold, {self._asked[i].gold for i in places})} - {""}
-        is_generic = is_all or len(golds) >= _SEVERAL
+        systems = len({self._systems[i] for i in places})
+        is_generic = is_all or len(golds) >= (2 if systems >= _SEVERAL else _SEVERAL)
         is_played = self._read.by_environment and not (text and len(golds) == 1)
         if not (is_generic or is_played):
             return
         details = {i: self._details_of(i) for i in places}
-        systems, problems = len({self._systems[i] for i in places}), len({*details.values()})
+        problems = len({*details.values()})
         if not (is_generic or problems >= max(_SEVERAL, systems + 1)):
             return
         if systems >= _SEVERAL and systems > problems:

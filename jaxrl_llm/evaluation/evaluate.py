@@ -179,7 +179,10 @@ def _score(
         main = hosts.first(main)
         found |= wins.win_rates(main, baseline)
     headline = next(iter(found.values()), None)
-    found |= scores.parts(main, (), calling.names_of(monitors))
+    if headline:  # a monitor must not take its place
+        found |= scores.parts(main, (), calling.names_of(monitors))
+    elif rewards:
+        notes = [*notes, "Every reward was None, so none of them applies to these problems."]
     settings |= {"rewards": [*calling.names_of(rewards)], "version": __version__}
     settings["reward_settings"] = [*map(calling.settings_of, rewards)]
     evaluation = Evaluation(

@@ -67,7 +67,9 @@ class Progress:
                 f"Warning: skipped {skipped.sum()} update(s) with a non-finite gradient, the first "
                 f"in step {first}. Check the loss and the rewards, or lower lr."
             )
-        if metrics["missing_rewards"].any():
+        # One of several rewards may be meant to pass over some rows. The report looks into that.
+        has_several = any(name.startswith("objective/") for name in metrics)
+        if metrics["missing_rewards"].any() and not has_several:
             self.once("Note: some rewards are missing (None or NaN).")
         if np.all(metrics.get("pairs") == 0):
             self.once("Note: no group gave a pair, since its rewards tied or no trace was closed.")

@@ -22,6 +22,7 @@ from jaxrl_llm.run.parts import beside
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.tasks.encoded import Encoded
+from jaxrl_llm.tasks.environments import is_own_reward
 
 Noted = dict[str, list[Any]]
 """The values of each metric that one lane's rewards and monitors gave during a step."""
@@ -135,7 +136,8 @@ class Rewarding:
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Move the rewards that were given by token or by span from their responses to tokens."""
         if not self.places_rewards:
-            if lists:
+            functions = self.data.task.rewards  # a game's turns are paid apart without being asked
+            if any(not is_own_reward(functions[k]) for _, k in lists):
                 self.progress.once(
                     "Note: this method uses only the sum of a response's token rewards. To use "
                     "their places, take ppo, bpco, reinforce-pp or an advantage that names "

@@ -73,6 +73,7 @@ def test_a_run_loads_and_exports_when_all_that_it_was_built_on_is_gone(extend):
     wanted = {run: logits_of(run) for run in ("child", "grandchild")}
     for folder in ("parent", "model", "child"):
         shutil.rmtree(folder)
+    command(f"{SFT} --model child", 1, "grandchild")  # which resumes
     assert_close(logits_of("grandchild"), wanted["grandchild"], 0)
     assert_close(logits_of("grandchild/start"), wanted["child"], 0)
     assert main(["export", "grandchild", "exported"]) == 0

@@ -190,6 +190,11 @@ def test_eval_of_a_run_takes_its_rewards_and_its_held_out_problems(mixed, capsys
     assert main(["eval", "--model", "run", "--data", "other.jsonl", "--out", "other"]) == 0
     assert Evaluation.load("other").settings["rewards"] == ["sums", "words"]
 
+    Path("neither.jsonl").write_text(lines([{"question": "Z", "kind": "poems"}]))
+    assert main(["eval", "--model", "run", "--data", "neither.jsonl", "--out", "none"]) == 0
+    assert Evaluation.load("none").scores == {}
+    assert "Every reward was None" in capsys.readouterr().out
+
     config = json.loads(Path("run/config.json").read_text())
     del config["flags"]  # as if Python had started it
     Path("run/config.json").write_text(json.dumps(config))

@@ -283,3 +283,31 @@ def test_a_stored_run_gets_its_rows_back_even_if_a_new_one_is_refused(save, caps
     for stored in ({}, task.describe(), digest(rows[:2], rows[1:])):
         assert earlier_rows.restored(task, stored, Progress()) is task
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "trained", ["Solve this. What is {} + 3?", "what is {} + 3?", "WHAT IS {} + 3? Be brief."]
+)
+def test_one_held_out_question_is_found_under_another_instruction_or_case(trained):
+    rows = [{"prompt": trained.format(i), "answer": str(i + 3)} for i in range(5)]
+    held_out = [{"prompt": "What is 2 + 3? Think step by step.", "answer": "5"}]
+    kept = tasks.TextTask(rows, held_out=held_out).rows
+    assert [row["answer"] for row in kept] == ["3", "4", "6", "7"]
+
+
+def test_fixed_questions_about_the_facts_in_system_messages_are_different_problems():
+    def rows(numbers):
+        return [
+            {
+                "prompt": [
+                    {"role": "system", "content": f"x is {x}."},
+                    user(f"Does {n} divide x?"),
+                ],
+                "answer": "no" if x % n else "yes",
+            }
+            for x in numbers
+            for n in (2, 3)
+        ]
+
+    task = tasks.TextTask(rows(range(20)), held_out=rows(range(18, 24)))
+    assert list(task.rows) == rows(range(18))
