@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import s3fs  # type: ignore[import-untyped]
+import s3fs
 
 
 class S3FileSystem(s3fs.S3FileSystem):
