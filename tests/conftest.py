@@ -121,7 +121,7 @@ def _servers():
 @pytest.fixture
 def faults(_servers, tmp_path):
     """Serves s3://bucket and gs://bucket. A test may set the `share` of requests that fail."""
-    with mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "downloads"):
+    with mock.patch("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "downloads"):
         yield _servers
     _servers.share = 0
 

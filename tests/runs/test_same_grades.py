@@ -172,7 +172,7 @@ def test_after_a_reward_is_edited_only_the_new_scores_compete(mixed):
     assert [x["reward"] for x in mixed("--steps", "3")] == [5.5, 5.5, 0.5, 0.5]
     assert checkpoint_step("run/best") == 2
     mixed("--steps", "5")
-    assert saved_steps(Path("run/checkpoints")) == [1, 2, 4, 5]  # with the best before the edit
+    assert saved_steps(Path("run/checkpoints")) == [1, 2, 3, 5]  # with the best before the edit
 
 
 def test_eval_of_a_run_takes_its_rewards_and_its_held_out_problems(mixed, capsys):

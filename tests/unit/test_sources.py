@@ -100,7 +100,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(settings, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
     huggingface_hub.HfFileSystem.clear_instance_cache()
     return served
 
