@@ -185,7 +185,10 @@ def test_what_kills_leave_does_not_pile_up(tmp_path, monkeypatch, during):
                 patch.setattr(_checkpoints, "remove_tree", killed)
             for step in steps:
                 checkpoints.save(step, {"x": jax.numpy.ones(2)})
-            checkpoints.wait()
+            try:
+                checkpoints.wait()
+            finally:  # a real kill would also end the thread in which orbax writes its metadata
+                checkpoints._checkpointer._metadata_store.wait_until_finished()
 
     save(1, 2)
     for step in (3, 4):
