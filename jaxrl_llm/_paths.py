@@ -38,7 +38,10 @@ def filesystem(scheme: str) -> Any:
     # gcsfs logs a traceback for each failure that it also raises.
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
     if scheme == "s3":
-        fsspec.register_implementation("s3", "jaxrl_llm._s3_files.S3FileSystem", clobber=True)
+        from jaxrl_llm._s3_files import S3FileSystem
+
+        # By its name alone, it would not replace a class that fsspec has loaded already.
+        fsspec.register_implementation("s3", S3FileSystem, clobber=True)
     return fsspec.filesystem(scheme)
 
 
