@@ -21,7 +21,10 @@ def _repeated(flags: Common) -> AnyPath | None:
 
 
 def _spellings(model: str) -> tuple[str, str]:
-    """A model as it was typed, and as a whole path, which a run that is gone no longer gets."""
+    """A model's name as it was given, and as an absolute path.
+
+    A run records the absolute path. `config.recorded` gives that only while the folder exists.
+    """
     return model, str(at(model).resolve())
 
 
@@ -39,7 +42,11 @@ def in_place_of_runs(flags: _Flags) -> _Flags:
 
 
 def require_same_start(flags: Common, policy: Any) -> None:
-    """Refuse to repeat a run with no copy of the run that it began from, if that has gone on."""
+    """Refuse a `--config` that would silently start from other weights than its run did.
+
+    A run of an earlier release has no `start/`. If its model was another run, that one may have
+    been trained further since.
+    """
     folder, name = _repeated(flags), getattr(policy, "name", "")
     if folder is None or origins.kept(folder / START) or not (name and origins.run_settings(name)):
         return

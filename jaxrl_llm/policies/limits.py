@@ -8,7 +8,8 @@ _USUAL, _WITH_A_TRACE = 1024, 4096
 class Unset(int):
     """A `max_new_tokens` that nobody set, which training and evaluation fit to their data.
 
-    It is a number like any other, so `policy.replace(max_new_tokens=...)` makes it a set one.
+    Only its type marks it. `policy.replace(max_new_tokens=64)` puts a plain `int` in its place, so
+    that limit counts as the user's own and is left as it is.
     """
 
 

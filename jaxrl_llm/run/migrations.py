@@ -61,8 +61,9 @@ def as_before(method: Method, out: Place | None) -> Method:
 def has_stacked_optimizer(
     settings: Mapping[str, Any], out: Place | None, progress: Progress
 ) -> bool:
-    """Whether `out` began when optimisers got stacked layers, and by its `settings` would not now.
+    """Whether the run in `out` must go on giving its optimiser all the layers stacked in one array.
 
+    Earlier releases did that. `settings` says whether a new run would give it separate tensors.
     The state of such an optimiser as Muon cannot be converted, so the run goes on as it began.
     """
     folder = at(out or "")

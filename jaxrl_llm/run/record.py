@@ -142,7 +142,6 @@ class RunRecord(Record):
         super().__init__(path, folder, progress)
         self._config, self._is_first_release = dict(config), False
         self.tracker, self._next_report = Tracker(()), 0.0
-        self._best: int | None = None
         if self.saved_step:
             with hosts.together():
                 before = read_settings(folder.local) if folder else {}
@@ -174,9 +173,9 @@ class RunRecord(Record):
     def keep_best(self, state: State) -> None:
         if self.path and self._config["keep_best"]:
             within_reach = {0, *self.checkpoints.steps, self.step}
-            self._best = best_step(self.held_out, within_reach, self.rewards_edited_at)
-            self.checkpoints.kept.best = self._best
-            if self._best == self.step:
+            best = best_step(self.held_out, within_reach, self.rewards_edited_at)
+            self.checkpoints.kept.best = best
+            if best == self.step:
                 self.save(state)
 
     def note_early_stop(self) -> None:
@@ -258,8 +257,8 @@ class RunRecord(Record):
             self.folder.output.require_held()
             report.write([self.folder.local], self.folder.local / "report.html")
             self.folder.output.upload()
-            if self._best is not None:
-                when = f"at step {self._best}" if self._best else "before training"
+            if (best := self.checkpoints.kept.best) is not None:
+                when = f"at step {best}" if best else "before training"
                 self.progress.say(f"The best held-out score was {when}: {self.path / 'best'}")
             for warning in run_warnings.to_act_on(read(self.folder.local)):
                 self.progress.say(f"Warning: {warning}")
