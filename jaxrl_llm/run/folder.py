@@ -18,6 +18,7 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.policies import Policy, keeping
 from jaxrl_llm.run import identity
 from jaxrl_llm.run.progress import Progress
+from jaxrl_llm.storage import token_files
 from jaxrl_llm.storage.formats import (
     FORMAT_VERSION,
     START,
@@ -29,7 +30,7 @@ from jaxrl_llm.storage.formats import (
     writing,
 )
 from jaxrl_llm.storage.outputs import Output, held, remembering_judges, require_shared
-from jaxrl_llm.storage.paths import AnyPath, Place, at
+from jaxrl_llm.storage.paths import AnyPath, Place, at, move_tree
 
 _flags = contextvars.ContextVar[Mapping[str, Any] | None]("flags", default=None)
 
@@ -107,11 +108,16 @@ class Folder:
         """The whole lines of a log."""
         return read_lines(self.local / f"{log}.jsonl")
 
-    def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
+    def append(self, logs: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        """Add lines to each log. Tokens go first, so that whoever sees a sample finds them."""
         self.output.require_writable()
-        path = self.local / f"{log}.jsonl"
-        with writing(path), path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(plain(line)) + "\n" for line in lines)
+        lines_by_log = dict(logs)
+        tokens, advantages = (lines_by_log.pop(log, ()) for log in ("tokens", "advantages"))
+        token_files.write(self.local, tokens, advantages)
+        for log, lines in lines_by_log.items():
+            path = self.local / f"{log}.jsonl"
+            with writing(path), path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(plain(line)) + "\n" for line in lines)
 
     def set_aside(self) -> AnyPath:
         """Move the logs into a new subfolder, and return it."""
@@ -119,7 +125,10 @@ class Folder:
         for log in self.local.glob("*.jsonl"):
             log.rename(subfolder / log.name)
             log.touch()  # which also empties it in a bucket
-        return self.output.path / subfolder.name
+        place, tokens = self.output.path / subfolder.name, self.output.path / token_files.FOLDER
+        if tokens.exists():
+            move_tree(tokens, place / tokens.name)
+        return place
 
     def rewind(self, step: int) -> list[int]:
         """Drop what was logged after `step`, which is about to be run again.
@@ -134,6 +143,7 @@ class Folder:
             if log != "pairs" or (self.local / "pairs.jsonl").exists():
                 text = "".join(json.dumps(line) + "\n" for line in kept)
                 replace_file(self.local / f"{log}.jsonl", text)
+        token_files.remove_after(self.output.path, step)
         return [i for i in range(1, step + 1) if i not in logged]
 
 

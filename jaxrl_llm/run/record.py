@@ -238,8 +238,7 @@ class RunRecord(Record):
             self.checkpoints.check()
         with hosts.together():
             if self.folder:
-                for log, lines in logs.items():
-                    self.folder.append(log, lines)
+                self.folder.append(logs)
 
     def add_steps(self, metrics: dict[str, np.ndarray], logs: Logs) -> None:
         metrics = {"step": self.step + 1 + np.arange(len(metrics["loss"]))} | metrics
