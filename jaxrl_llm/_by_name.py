@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from jaxrl_llm.errors import require
+from jaxrl_llm.named_inputs import INPUTS
 
 T = TypeVar("T")
 
@@ -55,5 +56,10 @@ def call(function: Callable[..., T], inputs: Mapping[str, Any], *args: Any) -> T
 
 
 def reads(function: Callable[..., Any], skip: int = 0) -> set[str]:
-    """The inputs that one of a method's functions asks for, after its first `skip` parameters."""
-    return set(parameters(function, skip))
+    """The inputs that one of a method's functions asks for, after its first `skip` parameters.
+
+    A parameter with a default, such as `eps`, asks only for a built-in input, and never for a
+    column of the data that happens to have its name.
+    """
+    wanted = parameters(function, skip)
+    return {name for name, required in wanted.items() if required or name in INPUTS}

@@ -19,15 +19,22 @@ from jaxrl_llm.losses import Loss, distill, truncated_importance
 from jaxrl_llm.losses.algebra import active_terms, is_pairwise, rescaled
 from jaxrl_llm.losses.terms import Term
 from jaxrl_llm.named_inputs import INPUTS
+from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.variable import Variable
 
 _NOT_NEGATIVE = ("lr", "warmup_steps", "weight_decay", "distill_coef", "reference_share")
 _POSITIVE = ("decay_steps", "max_grad_norm", "reference_every", "importance_cap")
 _BELOW_ONE = ("b1", "b2")
-_SWITCHES = ("mask_truncated", "rescore", "offline", "gradient_stats", "reward_free")
-_FROM_ZERO = ("lag", "carry")
+_SWITCHES = (
+    *("mask_truncated", "rescore", "offline", "gradient_stats", "reward_free"),
+    "teacher_is_reference",
+)
+_FROM_ZERO = ("lag", "carry", "keep_top")
 COUNTS = ("prompts", "group", "minibatches", "epochs", "sampling_rounds", *_FROM_ZERO)
-SETTINGS = (*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, *_SWITCHES, "optimizer", "curriculum")
+SETTINGS = (
+    *(*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, *_SWITCHES),
+    *("optimizer", "curriculum", "collect", "teacher_sees"),
+)
 """The fields of `Method` that can be set by name on any method."""
 
 
@@ -43,13 +50,19 @@ class Method:
         advantage: A function whose first argument is the rewards, `[P, G]`, or `[P, G, K]` if there
             are several. It returns `[P, G]`, or `[P, G, T]` if it reads `mask`. It is also passed
             the inputs that its other parameters name, such as `mask`, `ids`, `old_logp`,
-            `old_entropy`, `values`, `step` or a random `key`. Use `advantages.Stateful` for an
-            advantage that keeps state, and None if the loss reads no advantages.
+            `old_entropy`, `values`, `step`, a random `key` or a numeric column of the data. Use
+            `advantages.Stateful` for an advantage that keeps state, and None if the loss reads no
+            advantages.
         loss: The loss, built from the parts in `losses`. A loss on pairs is given the best and the
             worst response of each group.
         critic: The settings of a second network that learns the `values`, if the method has one.
         prompts: P, the number of prompts in a rollout.
         group: G, the number of responses that are sampled for each prompt.
+        collect: A function `collect(engine, prompts)` that returns the step's graded `Rollout`, in
+            place of `engine.sample(prompts)`. It may also name columns of the data, variables,
+            `step` and `key`. See `RolloutEngine` and `join`.
+        keep_top: How many of the likeliest tokens at each position the sampler keeps, if the method
+            names `top_tokens` or `top_logp`. With 0, that is the policy's `top_k`, or else 32.
         offline: Whether to train on fixed responses, and not on samples of the current policy.
             These are the task's own responses if it has any, or else samples of the starting
             policy.
@@ -83,6 +96,11 @@ class Method:
             the sampler. The two round differently, so in bfloat16 this is needed for the first
             update's probability ratio to be exactly 1.
         distill_coef: The weight of an added `losses.distill()` term. It needs a teacher.
+        teacher_sees: A column of the data that is added to the teacher's prompt, and that the
+            policy never sees. True means `answer`, or a device task's `privileged_prompts`. If the
+            run is given no teacher, the policy is then its own.
+        teacher_is_reference: Whether a policy that is its own teacher teaches with the reference's
+            weights, and not with those that it has at the start of each step.
         reference_share: After a step, the reference policy's weights move this share of the way to
             the policy's. At 1 the reference is reset to the policy, and a small share makes it a
             moving average. It may be a function that names `step`, `metrics` or a variable.
@@ -112,6 +130,8 @@ class Method:
     critic: Critic | None = None
     prompts: int = 4
     group: int = 8
+    collect: Callable[..., Rollout] | None = None
+    keep_top: int = 0
     offline: bool = False
     lr: Number | Callable[[Any], Any] = 1e-6
     warmup_steps: Number = 0
@@ -130,6 +150,8 @@ class Method:
     mask_truncated: bool = False
     rescore: bool = False
     distill_coef: Number = 0.0
+    teacher_sees: str | bool | None = None
+    teacher_is_reference: bool = False
     reference_share: Number | Callable[..., Any] = 0.0
     reference_every: Number | None = None
     variables: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
@@ -158,6 +180,18 @@ class Method:
             "curriculum is set in Python, to a function that gives each prompt a weight.",
         )
         require(
+            self.collect is None or callable(self.collect),
+            "collect is set in Python, to a function that takes (engine, prompts).",
+        )
+        require(
+            isinstance(self.teacher_sees, str | bool | None),
+            f"teacher_sees must name a column of the data, not be {self.teacher_sees!r}.",
+        )
+        require(
+            self.teacher_sees or not self.teacher_is_reference,
+            "teacher_is_reference is for a policy that teaches itself. Set teacher_sees too.",
+        )
+        require(
             not isinstance(self.reference_share, int | float) or self.reference_share <= 1,
             f"reference_share must be from 0 to 1, not {self.reference_share}.",
         )
@@ -168,7 +202,7 @@ class Method:
             )
             require(name not in INPUTS, f"There is an input {name} already. Rename the variable.")
         require(
-            self.critic or "values" not in inputs_read(self),
+            self.critic or self.collect or "values" not in inputs_read(self),
             "This method reads values, so it needs a critic: Method(..., critic=Critic()).",
         )
         for name in COUNTS:
@@ -189,6 +223,12 @@ class Method:
                 require(0 <= value < float("inf"), f"{name} must be 0 or more, not {value}.")
                 require(name not in _POSITIVE or value > 0, f"{name} must be above 0, or None.")
                 require(name not in _BELOW_ONE or value < 1, f"{name} must be below 1.")
+
+
+def privileged_columns(method: Method) -> dict[str, str]:
+    """The column of the data that the "critic" is shown and the one that the "teacher" is."""
+    shown = {"critic": method.critic and method.critic.privileged, "teacher": method.teacher_sees}
+    return {who: x if isinstance(x, str) else "answer" for who, x in shown.items() if x}
 
 
 def is_stale(method: Method) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -50,6 +51,8 @@ class Rollout(NamedTuple):
             and still log the entropy.
         token_rewards: `[P, G, T]`, or `[P, G, T, K]` with several rewards. These are rewards that
             single tokens earn, in addition to `rewards`.
+        inputs: A dict of further arrays `[P, G]` or `[P, G, T]`, which a method's functions can
+            name. `with_inputs` adds to it.
     """
 
     prompts: Prompts
@@ -62,6 +65,15 @@ class Rollout(NamedTuple):
     trace_lengths: Any = None
     entropy: Any = None
     token_rewards: Any = None
+    inputs: Any = None
+
+    @property
+    def present(self) -> Array:
+        """`[P, G]`: which places of a graded rollout hold a response. Groups may differ in size.
+
+        An empty place has no token to train on, and no reward.
+        """
+        return self.mask.any(-1) | ~jnp.isnan(self.rewards).all(-1)
 
     def map_responses(self, function: Callable[[Array], Array]) -> "Rollout":
         """Apply a function to every array that has an entry for each response.

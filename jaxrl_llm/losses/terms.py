@@ -9,10 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import _by_name
-from jaxrl_llm._stats import Number, divide
+from jaxrl_llm._stats import Number, divide, response_means
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation
-from jaxrl_llm.named_inputs import BY_RESPONSE, FOR_TERMS, INPUTS
+from jaxrl_llm.named_inputs import (
+    BY_RESPONSE,
+    BY_TOP_TOKEN,
+    BY_VOCABULARY,
+    FOR_TERMS,
+    INPUTS,
+    of_shape,
+)
 
 
 class Tally(NamedTuple):
@@ -37,7 +44,8 @@ def masked(inputs: Mapping[str, Any], mask: Array) -> dict[str, Any]:
     """Give every input the shape of `mask`, with 0 on the masked tokens.
 
     Whatever those tokens held, such as NaN, then cannot reach a gradient. Scalars such as `step`
-    are left as they are, and so are the results of `Term.precompute`, whose names contain "/".
+    are left as they are, and so are the results of `Term.precompute`, whose names contain "/". An
+    input with several values for each token, such as `top_logp`, keeps that last axis.
     """
     clean = {"mask": mask}
     for name, value in inputs.items():
@@ -45,14 +53,17 @@ def masked(inputs: Mapping[str, Any], mask: Array) -> dict[str, Any]:
         if "/" in name or (not by_response and jnp.asarray(value).ndim == 0):
             clean[name] = value
             continue
-        x = jnp.asarray(value, bool if name == "thinking" else float)
-        if by_response and x.ndim == mask.ndim - 1:
+        x, kept = jnp.asarray(value, INPUTS[name].dtype if name in INPUTS else None), mask
+        if (by_response or name not in INPUTS) and x.ndim == mask.ndim - 1:
             x = x[..., None]
+        elif name in of_shape(BY_TOP_TOKEN) | of_shape(BY_VOCABULARY):
+            chex.assert_equal_shape([x[..., 0], mask], custom_message=f"{name} must match mask")
+            kept = mask[..., None]
         else:
             chex.assert_equal_shape([x, mask], custom_message=f"{name} must match mask")
         if name in FOR_TERMS:
             x = jax.lax.stop_gradient(x)
-        clean[name] = jnp.where(mask, x, jnp.zeros_like(x))
+        clean[name] = jnp.where(kept, x, jnp.zeros_like(x))
     return clean
 
 
@@ -158,7 +169,8 @@ class Term(NamedTuple):
         """Compute the term's value on each token, with 0 on those not covered, and its metrics.
 
         A term on pairs is given each response's summed log-probs, and its value for a pair is
-        copied to all of that pair's tokens.
+        copied to all of that pair's tokens. It gets a method's own input, such as a column of the
+        data, as each response's mean.
         """
         mask = counted = self.covered(inputs)
         given = {name: x for name, x in inputs.items() if "/" not in name}
@@ -168,7 +180,9 @@ class Term(NamedTuple):
         if self.pairwise:
             counted, shapes, each = mask.any((-2, -1)), [mask.shape[:-2]], "pair"
             single = {name: x for name, x in given.items() if jnp.ndim(x) == 0}
-            given = {name: (x * mask).sum(-1) for name, x in given.items() if "logp" in name}
+            arrays = {name: x for name, x in given.items() if jnp.shape(x) == mask.shape}
+            given = {k: response_means(x, mask) for k, x in arrays.items() if k not in INPUTS}
+            given |= {name: (x * mask).sum(-1) for name, x in arrays.items() if "logp" in name}
             given |= single | {"lengths": jnp.maximum(mask.sum(-1), 1)}
         result = _by_name.call(self.function, {**shared, **given})
         values, metrics = result if isinstance(result, tuple) else (result, {})

@@ -87,6 +87,20 @@ class Policy(struct.PyTreeNode, kw_only=True):
         """
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
+    def token_logits(self, rollout: Rollout) -> Array:
+        """Compute the logits from which each of a rollout's tokens is drawn.
+
+        Only a method that names `logits`, `top_logp` or their like needs this.
+
+        Args:
+            rollout: Prompts and their responses, with tokens `[P, G, T]`.
+
+        Returns:
+            An array `[P, G, T, vocabulary]`, whose softmax is the distribution that `score` uses.
+        """
+        name = type(self).__name__
+        raise InputError(f"This method reads whole distributions, so {name} needs token_logits.")
+
     def states(self, rollout: Rollout) -> Array:
         """Compute the network's hidden state just before each token. Only a critic needs this.
 

@@ -71,6 +71,10 @@ class Choices(Policy, kw_only=True):
         logp = categorical_scores(self.logits(prompts.ids)[:, None], tokens).logp
         return Rollout(prompts, tokens * mask, mask, logp * mask, mask.any(-1))
 
+    def token_logits(self, rollout: Rollout) -> Array:
+        shape = (*rollout.tokens.shape, self.vocabulary)
+        return jnp.broadcast_to(self.logits(rollout.prompts.ids)[:, None], shape)
+
     def score(self, rollout: Rollout) -> Scores:
         scores = categorical_scores(self.logits(rollout.prompts.ids)[:, None], rollout.tokens)
         return Scores(*(jnp.where(rollout.mask, x, 0) for x in scores))
@@ -133,8 +137,15 @@ class Controller(Policy, kw_only=True):
         mask = jnp.ones(actions.shape, bool)
         return Rollout(prompts, actions, mask, logp, mask.any(-1), observations=seen)
 
+    @property
+    def vocabulary(self) -> int:
+        return len(self.params[-1]["bias"])
+
+    def token_logits(self, rollout: Rollout) -> Array:
+        return _perceptron(self.params, rollout.observations)
+
     def score(self, rollout: Rollout) -> Scores:
-        return categorical_scores(_perceptron(self.params, rollout.observations), rollout.tokens)
+        return categorical_scores(self.token_logits(rollout), rollout.tokens)
 
     @property
     def state_size(self) -> int:

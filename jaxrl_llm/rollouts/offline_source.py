@@ -1,6 +1,7 @@
 """Rollouts that come with the data: preference pairs, or responses to imitate."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxrl_llm.step.micro_batches import Batch
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.given import Given
+from jaxrl_llm.tasks.privileged import Privileged
 
 
 def _fit(setup: Setup, state: State, rollout: Rollout) -> dict[str, Array]:
@@ -37,6 +39,7 @@ def _fit(setup: Setup, state: State, rollout: Rollout) -> dict[str, Array]:
 class OfflineSource(RolloutSource):
     data: Given
     held_out_data: Given | None
+    informed: Mapping[str, Privileged]
 
     def widest_prompts(self) -> Prompts:
         return self.data.prompts(np.zeros(self.setup.needs.prompts, int), self.data.longest)
@@ -49,7 +52,7 @@ class OfflineSource(RolloutSource):
         rollout = data.rollout(chosen_rows(compiler, state, 0), padding.is_free(data))
         experience = selected(compiler, data, rollout)
         check_range(compiler, experience.lowest, experience.highest)
-        state, metrics = Updater(compiler, data).learn(state, experience, watch)
+        state, metrics = Updater(compiler, data, self.informed).learn(state, experience, watch)
         return Segment.of_one_step(state, jax.device_get(metrics), {}, watch)
 
     def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:

@@ -37,7 +37,8 @@ def for_update(data: Encoded, rollout: Rollout) -> Rollout:
         return rollout._replace(prompts=data.prompts(ids, data.longest))
     length = bucket(int(lengths_of(rollout.mask).max()), data.policy.max_new_tokens)
     names = ("tokens", "mask", "logp", "entropy", "token_rewards")
-    cut = jax.tree.map(lambda x: x[..., :length], {x: getattr(rollout, x) for x in names})
+    arrays, axis = {x: getattr(rollout, x) for x in (*names, "inputs")}, rollout.mask.ndim - 1
+    cut = jax.tree.map(lambda x: x.take(range(length), axis) if x.ndim > axis else x, arrays)
     return rollout._replace(prompts=data.prompts(ids), **cut)
 
 

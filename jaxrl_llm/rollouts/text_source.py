@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -42,13 +42,13 @@ class TextSource(RolloutSource):
     data: Encoded
     held_out_data: Encoded | None
     steps: int  # in the whole run, which rewards may ask
-    privileged: Privileged | None = None
+    informed: Mapping[str, Privileged]  # the prompts of a privileged "critic" or "teacher"
 
     def __post_init__(self) -> None:
         task, self._engine = self.data.task, Engine(self.compiler, self.compiler.progress.clock)
         grader = Grader(task.rewards, task.monitors, self._engine.interruptible)
         self._collector = Collector(self.compiler, self._engine, grader, self.data, self.steps)
-        self._updater = Updater(self.compiler, self.data, self.privileged)
+        self._updater = Updater(self.compiler, self.data, self.informed)
         self._ahead = Ahead(self._collector, self._updater)
         self._warned_of: set[str] = set()
 
@@ -110,7 +110,9 @@ class TextSource(RolloutSource):
         zeros = np.zeros((needs.prompts, needs.responses, self.data.policy.max_new_tokens), "f")
         count, each = len(self.setup.reward_names), np.int32(zeros[..., 0])
         arrays: Any = np.int32(zeros), zeros > 0, zeros, each > 0
+        top = np.zeros((*zeros.shape, self.setup.top_kept), "f")
         return Rollout(prompts, *arrays)._replace(
+            inputs={"top_tokens": np.int32(top), "top_logp": top} if top.size else None,
             entropy=zeros,
             rewards=np.zeros((*zeros.shape[:2], count), "f"),
             trace_lengths=each if self.data.has_traces else None,

@@ -1,6 +1,7 @@
 """Train on a text rollout, with one program for each stage of the step."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ class Updater:
 
     compiler: RunCompiler
     data: Encoded
-    privileged: Privileged | None = None
+    informed: Mapping[str, Privileged] = dataclasses.field(
+        default_factory=dict
+    )  # by whom it is for
 
     def learn(
         self, state: State, experience: Experience, watch: Stopwatch | None
@@ -35,10 +38,13 @@ class Updater:
         """
         rollout, metrics = padding.for_update(self.data, experience.rollout), dict[str, Any]()
         experience = experience._replace(rollout=rollout)
+        if "teacher" in self.informed:
+            prompts = self._informed_prompts("teacher", rollout.prompts)
+            experience = experience._replace(teacher_prompts=prompts)
         for number, stage in enumerate(learner.stages(self.compiler.setup, experience)):
             prompts = rollout.prompts
-            if stage.name == "critic" and self.privileged:
-                prompts = self._critic_prompts(self.privileged, prompts)
+            if stage.name == "critic" and "critic" in self.informed:
+                prompts = self._informed_prompts("critic", prompts)
                 experience = experience._replace(critic_prompts=prompts)
             shape = f"{prompts.tokens.shape[-1]} + {rollout.tokens.shape[-1]} tokens"
             name, donate = f"the {stage.name} for {shape}", watch is not None or number > 0
@@ -50,7 +56,8 @@ class Updater:
             metrics |= own
         return state, metrics
 
-    def _critic_prompts(self, privileged: Privileged, prompts: Prompts) -> Prompts:
+    def _informed_prompts(self, who: str, prompts: Prompts) -> Prompts:
+        privileged = self.informed[who]
         if self.data.task.environment:  # which has written part of each prompt
             return privileged.before(prompts)
         return privileged.prompts(np.asarray(prompts.ids), padding.is_free(self.data))

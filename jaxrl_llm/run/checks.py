@@ -12,6 +12,7 @@ from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.losses.algebra import active_terms
 from jaxrl_llm.method import Method, is_stale, rescores
 from jaxrl_llm.models import layout
+from jaxrl_llm.named_inputs import OF_TEACHER
 from jaxrl_llm.policies import LanguageModel, Policy, running
 from jaxrl_llm.run import trackers
 from jaxrl_llm.run.dry_run import dry_run, terms_that_compare
@@ -107,9 +108,11 @@ def size_of(task: TextTask | DeviceTask) -> int:
 
 
 def require_teacher(method: Method, has_teacher: bool) -> None:
+    named = " and ".join(sorted(Needs.of(method).inputs & OF_TEACHER))
     require(
-        has_teacher or "teacher_logp" not in Needs.of(method).inputs,
-        f"{method.name} reads teacher_logp, so it needs a teacher (--teacher MODEL, or teacher=).",
+        has_teacher or method.teacher_sees or not named,
+        f"{method.name} reads {named}, so it needs a teacher (--teacher MODEL, or teacher=). For "
+        "the policy to teach itself, set teacher_sees to a column of the data.",
     )
 
 
@@ -264,7 +267,7 @@ def idle_parts(setup: Setup, steps: int) -> list[str]:
             f"Note: the critic warms up for {method.critic.warmup_steps:g} steps, so the policy "
             "will not change in this run. Train for longer, or lower critic_warmup."
         )
-    if setup.teacher is not None and "teacher_logp" not in needs.inputs:
+    if (setup.teacher is not None or method.teacher_sees) and not needs.inputs & OF_TEACHER:
         notes.append(
             "Note: this method does not learn from the teacher, whose kl_teacher is only logged. "
             "To add its term, set distill_coef (--set distill_coef=1)."

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.episodes.data import encoded
-from jaxrl_llm.method import Method
-from jaxrl_llm.policies import Policy
+from jaxrl_llm.method import Method, privileged_columns
+from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.device_source import DeviceSource
@@ -36,7 +36,7 @@ def with_limits(
     offline = [x for x in methods if x.offline and not getattr(task, "rewards", None)]
     paired = any(Needs.of(method).pairs for method in offline)
     options = {"given": bool(offline), "paired": paired}
-    options["privileged"] = any(x.critic and x.critic.privileged for x in methods)
+    options["privileged"] = any(map(privileged_columns, methods))
     fitted = limits.fitted(policy, task, **options, teacher=teacher, stored=stored)
     if isinstance(policy.max_new_tokens, Unset):
         progress.once(f"A response may have {fitted.max_new_tokens:,} tokens (max_new_tokens).")
@@ -101,11 +101,18 @@ class Sources:
         data = self._encoded(False, offline, paired, "thinking" in setup.needs.inputs)
         held_out = self._encoded(True, offline, paired, False)
         setup = setup.replace(num_prompts=data.size, fixed_responses=offline, ungraded=ungraded)
+        informed = self._informed(method, data)
         if offline:
-            return OfflineSource(compiler(setup, progress), data, held_out)
-        privileged = None
-        if column := method.critic and method.critic.privileged:
-            privileged = self._privileged(data, "answer" if column is True else column)
-            for note in privileged.notes:
-                progress.once(note)
-        return TextSource(compiler(setup, progress), data, held_out, self._steps, privileged)
+            return OfflineSource(compiler(setup, progress), data, held_out, informed)
+        return TextSource(compiler(setup, progress), data, held_out, self._steps, informed)
+
+    def _informed(self, method: Method, data: Encoded) -> dict[str, Privileged]:
+        """The prompts of a privileged critic and of a privileged teacher, if there are those."""
+        found = {}
+        for who, column in privileged_columns(method).items():
+            reader = self._teacher if who == "teacher" and self._teacher else self._policy
+            assert isinstance(reader, LanguageModel)
+            found[who] = self._privileged(data, column, who, reader.config.context)
+            for note in found[who].notes:
+                self._progress.once(note)
+        return found

@@ -14,6 +14,7 @@ from jaxrl_llm.critic import Critic
 from jaxrl_llm.losses import algebra
 from jaxrl_llm.losses.terms import Term, masked
 from jaxrl_llm.method import Method, loss_of
+from jaxrl_llm.named_inputs import OF_TEACHER
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.run import user_code
@@ -28,6 +29,13 @@ from jaxrl_llm.step.state import State, initial, shared_inputs
 class _StandIn(Policy, kw_only=True):
     def score(self, rollout: Rollout) -> Scores:
         return Scores(rollout.logp * self.params, rollout.logp)
+
+    @property
+    def vocabulary(self) -> int:
+        return 5
+
+    def token_logits(self, rollout: Rollout) -> Array:
+        return (rollout.logp * self.params)[..., None] * jnp.arange(self.vocabulary)
 
     def states(self, rollout: Rollout) -> Array:
         return self.score(rollout).logp[..., None]
@@ -47,7 +55,7 @@ def _made_up_rollout(setup: Setup, objectives: int, lowest_logp: float) -> Rollo
     rows, length = (4, setup.needs.responses), setup.policy.max_new_tokens
     low, high = setup.method.reward_range or (0, 1)
     ids, mask = jnp.arange(rows[0]) % 2, _made_up(*rows, 1) * length >= jnp.arange(length)
-    return Rollout(
+    rollout = Rollout(
         prompts=Prompts(ids, ids[:, None], ids[:, None] >= 0),
         tokens=mask.astype(int),
         mask=mask,
@@ -56,6 +64,7 @@ def _made_up_rollout(setup: Setup, objectives: int, lowest_logp: float) -> Rollo
         rewards=low + (high - low) * _made_up(*rows, objectives),
         trace_lengths=ids[:, None] * mask.sum(-1),
     )
+    return learner.with_top(setup.policy, rollout, setup.top_kept)
 
 
 class _Prepared(NamedTuple):
@@ -66,11 +75,18 @@ class _Prepared(NamedTuple):
     batch: Batch
     of_critic: list[Array]
 
+    def logits(self, logp: Array) -> dict[str, Array]:
+        """Whichever whole distributions the loss names, for a policy with these log-probs."""
+        rollout, policy = self.batch.rollout, self.setup.policy
+        of = {"logits": logp, "ref_logits": rollout.logp, "teacher_logits": 0.6 * rollout.logp}
+        named = of.keys() & self.setup.needs.inputs
+        return {name: policy.token_logits(rollout._replace(logp=of[name])) for name in named}
+
     def loss(self, logp: Array) -> Array:
         method, (rollout, inputs) = self.setup.method, self.batch
         loss = loss_of(method, method.mixing(self.state.gradients) if method.mixing else None)
         weights = loss.weights(rollout.mask, **inputs)
-        inputs = inputs | {"logp": logp, "entropy": -rollout.logp}
+        inputs = inputs | {"logp": logp, "entropy": -rollout.logp} | self.logits(logp)
         return algebra.evaluate(loss, weights, rollout.mask, inputs, shared_inputs(self.state))[0]
 
 
@@ -97,7 +113,7 @@ def _start(
         method, rescore=False, optimizer=_for_one_number(method.optimizer), critic=critic
     )
     setup = Setup.of(method, policy, num_prompts=num_prompts)
-    if "teacher_logp" in setup.needs.inputs:
+    if setup.needs.inputs & OF_TEACHER:
         setup = setup.replace(teacher=policy.replace(params=jnp.float32(0.6)))
     state = initial(setup, jnp.uint32(0))
     if method.critic:
@@ -174,7 +190,7 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
         (rollout, inputs), shared = made.batch, shared_inputs(made.state)
         noise = _made_up(2, *rollout.mask.shape)[1]
         current = {"logp": rollout.logp * (0.8 + 0.4 * noise), "entropy": 3 * noise}
-        clean = masked(inputs | current, rollout.mask)
+        clean = masked(inputs | current | made.logits(current["logp"]), rollout.mask)
 
         def differs(term: Term, rows: tuple[int, int]) -> Array:
             """Whether the term changes when it sees only so many prompts and responses."""

@@ -91,6 +91,10 @@ class Sampler:
         slots: The most responses under way at once, over all devices.
         prefill_tokens: How many prompt tokens a device should read at once.
         narrow: Also compile the loop for fewer rows, so that the last few responses run faster.
+        sparse: Many of the responses may have ended before they start. The loop is then compiled
+            for fewer rows however little work there is, so that those places cost nothing.
+        keep_top: How many of the likeliest tokens at each position to keep, with their log-probs,
+            as the rollout's inputs `top_tokens` and `top_logp`.
         pause: For episodes. A response that stops keeps its slot and waits for `go_on`. How long it
             waits must not change even the rounding of any response, so the loop then has one width
             and reads all the prompts at the start.
@@ -113,6 +117,8 @@ class Sampler:
     slots: int
     prefill_tokens: int = 256
     narrow: bool = True
+    sparse: bool = False
+    keep_top: int = 0
     pause: bool = False
     turn_length: int | None = None
     enough: int | None = None
@@ -164,7 +170,9 @@ class Sampler:
         keys = self._by_response(self._response_keys())
         kept, now = now.unstacked, now._replace(unstacked=None)
         weights, widths = kept or self.unstacked(), [self._room.slots]
-        if self.narrow and not self.pause and (self.stop_ids or self.matcher):
+        if self.narrow and not self.pause and self.sparse:
+            widths = _halved(self._room.slots)
+        elif self.narrow and not self.pause and (self.stop_ids or self.matcher):
             widths = widths_for(self.network.decoder.config, self._room.slots, self.length)
 
         def decodes(now: SamplerState, fewer: int) -> Array:
@@ -404,6 +412,10 @@ def widths_for(config: Config, slots: int, length: int) -> list[int]:
     """
     if config.active_weights * slots * length < _NARROWING_WORK:
         return [slots]
+    return _halved(slots)
+
+
+def _halved(slots: int) -> list[int]:
     halves = [-(-slots // 2**i) for i in range(1, _MOST_WIDTHS)]
     return [slots, *(width for width in halves if width >= _FEWEST_ROWS)]
 

@@ -29,6 +29,7 @@ class Experience(NamedTuple):
         visited: The prompt ids and the mean rewards of every sampled group, each
             `[sampling_rounds, P]`. It is None unless the method reads `past_rewards` or `visits`.
         critic_prompts: A privileged critic's prompts, which hold text that the policy must not see.
+        teacher_prompts: The same for the teacher, if the method has `teacher_sees`.
     """
 
     rollout: Rollout
@@ -40,6 +41,7 @@ class Experience(NamedTuple):
     highest: Array
     visited: Any = None
     critic_prompts: Prompts | None = None
+    teacher_prompts: Prompts | None = None
 
     def with_inputs(self, **inputs: Array) -> "Experience":
         return self._replace(inputs=self.inputs | inputs)

@@ -32,7 +32,7 @@ def reads(name: str) -> Callable[[Setup, Experience], bool]:
 
 
 def has_teacher(setup: Setup, experience: Experience) -> bool:
-    return setup.teacher is not None
+    return setup.teacher is not None or bool(setup.method.teacher_sees)
 
 
 def current(setup: Setup, state: State) -> Policy:
@@ -78,6 +78,15 @@ def reference_of(setup: Setup, state: State) -> Policy:
     return setup.policy
 
 
+def teacher_of(setup: Setup, state: State) -> Policy:
+    """The run's teacher. Without one, a policy that is shown more than its prompt is its own."""
+    if setup.teacher is not None:
+        return setup.teacher
+    return (
+        reference_of(setup, state) if setup.method.teacher_is_reference else current(setup, state)
+    )
+
+
 def add_reference(
     setup: Setup, state: State, experience: Experience
 ) -> tuple[State, Experience, Metrics]:
@@ -107,9 +116,10 @@ def add_reference(
 def add_teacher(
     setup: Setup, state: State, experience: Experience
 ) -> tuple[State, Experience, Metrics]:
-    """Add `teacher_logp`. The teacher reads the same tokens as the policy."""
-    assert setup.teacher is not None
-    logp = logp_of(setup.teacher, experience.rollout, setup.sizes)
+    """Add `teacher_logp`. The teacher reads the policy's responses, perhaps after other prompts."""
+    rollout = experience.rollout
+    rollout = rollout._replace(prompts=experience.teacher_prompts or rollout.prompts)
+    logp = logp_of(teacher_of(setup, state), rollout, setup.sizes)
     return state, experience.with_inputs(teacher_logp=logp), {}
 
 
@@ -140,6 +150,7 @@ def _token_rewards(given: Selected) -> Array:
 # Each gives its input, or None if this rollout has none.
 PROVIDERS: dict[str, Callable[[Selected], Any]] = {
     "mask": lambda given: given.rollout.mask,
+    "tokens": lambda given: given.rollout.tokens,
     "ids": lambda given: given.rollout.prompts.ids,
     "max_length": lambda given: given.setup.policy.max_new_tokens,
     "key": lambda given: given.state.key(Use.ADVANTAGE, given.state.step),
@@ -169,6 +180,7 @@ def by_name(
         if INPUTS[name].always or name in setup.needs.inputs
     }
     inputs = {name: x for name, x in inputs.items() if x is not None}
+    inputs |= setup.columns_at(rollout.prompts.ids) | (rollout.inputs or {})
     inputs |= shared_inputs(state) | experience.inputs
     if rewards.shape[-1] == 1:
         rewards = rewards[..., 0]

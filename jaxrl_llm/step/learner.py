@@ -6,6 +6,7 @@ task is graded in Python, so `rollouts/collect.py` calls the same pieces one by 
 Shapes: P prompts, G responses to each, T tokens in a response, K rewards.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.models import layout
-from jaxrl_llm.policies import running
+from jaxrl_llm.policies import Policy, running
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.sampling.generate import Sampler, usage
 from jaxrl_llm.step import critic, inputs, lag, order
@@ -46,7 +47,7 @@ class Stage(NamedTuple):
 STAGES = (
     Stage("rescoring", inputs.needs_rescoring, inputs.rescore, inputs.current),
     Stage("reference", inputs.reads("ref_logp"), inputs.add_reference, inputs.reference_of),
-    Stage("teacher", inputs.has_teacher, inputs.add_teacher, lambda setup, _: setup.teacher),
+    Stage("teacher", inputs.has_teacher, inputs.add_teacher, inputs.teacher_of),
     Stage("critic", critic.has_critic, critic.train_critic, critic.body_of),
     Stage("update", lambda setup, _: True, train_policy, inputs.current),
 )
@@ -112,6 +113,9 @@ def collect(setup: Setup, state: State) -> Experience:
     if method.critic and method.critic.privileged:
         informed = task.privileged_prompts(experience.rollout.prompts.ids)
         experience = experience._replace(critic_prompts=informed)
+    if method.teacher_sees:
+        informed = task.privileged_prompts(experience.rollout.prompts.ids)
+        experience = experience._replace(teacher_prompts=informed)
     return experience
 
 
@@ -146,7 +150,7 @@ def sample(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> tupl
 
     def draw(part: tuple[Prompts, Array]) -> Rollout:
         rollout: Rollout = policy.sample(layout.by_prompt(part[0]), part[1], responses, greedy)
-        return rollout
+        return with_top(policy, rollout, setup.top_kept)
 
     calls = setup.sizes.sampler_calls(len(prompts.ids))
     if calls == 1:
@@ -156,11 +160,20 @@ def sample(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> tupl
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn), {}
 
 
+def with_top(policy: Policy, rollout: Rollout, count: int) -> Rollout:
+    """Add the `count` likeliest tokens at each position, for a policy with its own `sample`."""
+    if not count:
+        return rollout
+    logp, tokens = jax.lax.top_k(jax.nn.log_softmax(policy.token_logits(rollout)), count)
+    return rollout._replace(inputs={"top_tokens": tokens, "top_logp": logp})
+
+
 def sampler(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> Sampler:
     """A language model's sampler for one round, with slots for `sample_batch` groups."""
     policy, key, responses, greedy = _what_to_draw(setup, state, attempt)
     slots = setup.sizes.sample_batch and setup.sizes.sample_batch * responses
-    return running.sampler(policy, prompts, key, responses, greedy, slots, setup.sizes.platform)
+    made = running.sampler(policy, prompts, key, responses, greedy, slots, setup.sizes.platform)
+    return dataclasses.replace(made, keep_top=setup.top_kept)
 
 
 def _what_to_draw(setup: Setup, state: State, attempt: Array) -> tuple[Any, Array, int, Array]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import _by_name, advantages
-from jaxrl_llm._stats import known_mean, moments
+from jaxrl_llm._stats import known_mean, masked_mean, moments
 from jaxrl_llm.diagnostics import objectives
 from jaxrl_llm.losses import k3
 from jaxrl_llm.losses.terms import Tally
@@ -80,7 +80,7 @@ def of_step(setup: Setup, state: State, experience: Experience, trained: Metrics
 
 
 def diagnostics(
-    setup: Setup, rewards: Array, inputs: dict[str, Any], batch: Batch, rounds: Array
+    setup: Setup, rewards: Array, inputs: dict[str, Any], batch: Batch, experience: Experience
 ) -> Metrics:
     """Metrics of the advantages, and those of the method's own diagnostics.
 
@@ -91,13 +91,13 @@ def diagnostics(
         mask, responses = inputs["mask"], inputs["advantages"]
         tokens = jnp.where(mask, batch.inputs["advantages"], 0)
         spread = moments(jnp.where(mask.any(-1), responses, jnp.nan).ravel(), ddof=0)
-        mean = spread.mean[0]
+        mean, used = spread.mean[0], (jnp.abs(tokens) > 1e-8).any(-1)
         metrics = {
             "advantage_mean": mean,
             "advantage_std": spread.std[0],
             "advantage_min": jnp.where(mask, tokens, mean).min(),
             "advantage_max": jnp.where(mask, tokens, mean).max(),
-            "utilisation": (jnp.abs(tokens) > 1e-8).any(-1).mean() / rounds,
+            "utilisation": masked_mean(used, experience.rollout.present) / experience.rounds,
         }
         if rewards.ndim == 3:
             functions.append(objectives)

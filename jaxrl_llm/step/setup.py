@@ -5,6 +5,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from flax import struct
 
 from jaxrl_llm._stats import is_zero
@@ -12,12 +13,14 @@ from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.losses.algebra import is_pairwise
 from jaxrl_llm.method import Method, inputs_read
 from jaxrl_llm.models import frozen
+from jaxrl_llm.named_inputs import BY_TOP_TOKEN, INPUTS, OF_REFERENCE, of_shape
 from jaxrl_llm.policies import Policy, running
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.tasks import DeviceTask
 
 _static = partial(struct.field, pytree_node=False)
 _FROM_REWARDS = {"rewards", "token_rewards", "past_rewards"}
+_USUAL_TOP = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Needs:
     """
 
     inputs: frozenset[str]  # the named inputs that any of the method's functions reads
+    own_inputs: frozenset[str]  # those that are columns of the data, or that `collect` attaches
     pairs: bool  # whether the loss is on pairs of responses
     # Prompts in one round of sampling. A method that reads `thinking`, as BVPO does, gets each
     # prompt twice: as it is, and with an empty reasoning trace appended.
@@ -44,7 +48,8 @@ class Needs:
     @classmethod
     def of(cls, method: Method) -> "Needs":
         inputs = inputs_read(method)
-        moving = "ref_logp" in inputs and not is_zero(method.reference_share)
+        has_reference = bool(inputs & OF_REFERENCE) or method.teacher_is_reference
+        moving = has_reference and not is_zero(method.reference_share)
         ranks = method.offline or is_pairwise(method.loss) or method.sampling_rounds > 1
         past_rewards = bool(inputs & {"past_rewards", "visits"})
         starts = [variable.initial for variable in method.variables.values()]
@@ -52,10 +57,11 @@ class Needs:
         reads_rewards = method.advantage or method.critic or inputs & _FROM_REWARDS
         return cls(
             inputs=inputs,
+            own_inputs=inputs - {*INPUTS, *method.variables},
             pairs=is_pairwise(method.loss),
             prompts=2 * method.prompts if "thinking" in inputs else method.prompts,
             responses=method.group + 1 if "greedy_rewards" in inputs else method.group,
-            start_weights=method.offline or ("ref_logp" in inputs and not moving),
+            start_weights=method.offline or (has_reference and not moving),
             reference_by_token="ref_logp" in inputs_read(method, by_token=True),
             gradient_stats=method.gradient_stats or method.mixing is not None,
             rewards=bool(ranks or (reads_rewards and not method.reward_free)),
@@ -77,6 +83,8 @@ class Setup(struct.PyTreeNode, kw_only=True):
     policy: Policy  # with the starting weights, so it also serves as the reference
     task: DeviceTask | None = None  # None if the responses are graded outside JAX
     teacher: Policy | None = None
+    # The data's numeric columns that the method names, each `[N, ...]` for its N prompts.
+    columns: dict[str, Any] = struct.field(default_factory=dict)
     sizes: Sizes = _static(default=Sizes())
     num_prompts: int = _static(default=1)  # in the whole data set
     reward_names: tuple[str, ...] = _static(default=())
@@ -88,6 +96,18 @@ class Setup(struct.PyTreeNode, kw_only=True):
     @classmethod
     def of(cls, method: Method, policy: Policy, **fields: Any) -> Any:
         return cls(method=method, needs=Needs.of(method), policy=policy, **fields)
+
+    @property
+    def top_kept(self) -> int:
+        """How many of the likeliest tokens the sampler keeps at each position. Usually none."""
+        if not self.needs.inputs & of_shape(BY_TOP_TOKEN):
+            return 0
+        wanted = self.method.keep_top or getattr(self.policy, "top_k", None) or _USUAL_TOP
+        return min(wanted, self.policy.vocabulary)
+
+    def columns_at(self, ids: Any) -> dict[str, Any]:
+        """The columns' values `[P, ...]` for the prompts with these ids."""
+        return {name: jnp.asarray(x)[ids % self.num_prompts] for name, x in self.columns.items()}
 
     def unrounded(self) -> "Setup":
         """The setup to start a state from, whose policy has its exact weights. Not for `jit`."""

@@ -52,7 +52,8 @@ def train_policy(
     inputs |= {"state": state.memory, "gradients": state.gradients}
     if "advantages" in batch.inputs:
         inputs["advantages"] = response_means(batch.inputs["advantages"], inputs["mask"])
-    logged |= metrics.diagnostics(setup, rewards, inputs, batch, experience.rounds)
+        experience = experience.with_inputs(advantages=batch.inputs["advantages"])  # for the log
+    logged |= metrics.diagnostics(setup, rewards, inputs, batch, experience)
 
     state = state._replace(params=params, optimizer=moments)
     inputs |= {"rewards": rewards, "metrics": logged}
@@ -71,6 +72,11 @@ def prepare(setup: Setup, state: State, experience: Experience) -> tuple[State, 
     method = setup.method
     rollout, rewards, inputs = by_name(setup, state, experience)
     fixed = {name: inputs[name] for name in named_inputs.FOR_TERMS if name in inputs}
+    for name in sorted(loss_of(method).inputs & setup.needs.own_inputs & inputs.keys()):
+        own = inputs[name]  # a column has one value for each prompt, which its responses share
+        fixed[name] = (
+            own if own.ndim > 1 else jnp.broadcast_to(own[:, None], rollout.mask.shape[:2])
+        )
     if setup.needs.pairs:
         fixed["rewards"] = jnp.broadcast_to(jnp.array([1.0, 0.0]), rollout.finished.shape)
     else:
@@ -85,7 +91,8 @@ def prepare(setup: Setup, state: State, experience: Experience) -> tuple[State, 
     if method.mask_truncated:
         rollout = rollout._replace(mask=rollout.mask & rollout.finished[..., None])
     shared = shared_inputs(state) | {"key": state.key(Use.LOSS, state.step), "ids": inputs["ids"]}
-    return state, Batch(rollout, precomputed(loss_of(method), rollout.mask, fixed, shared))
+    fixed = precomputed(loss_of(method), rollout.mask, fixed, shared)
+    return state, Batch(rollout._replace(inputs=None), fixed)
 
 
 def _advantages(
@@ -100,7 +107,8 @@ def _advantages(
         values = _by_name.call(function, inputs, rewards)
     shape, given = inputs["mask"].shape, jnp.shape(values)
     # One that gives three axes and reads no token has probably left the rewards' axis K in.
-    reads_tokens = _by_name.reads(function, 1) & named_inputs.of_shape(named_inputs.BY_TOKEN)
+    named = [inputs[name] for name in _by_name.reads(function, 1) & inputs.keys()]
+    reads_tokens = any(getattr(x, "shape", ())[:3] == shape for x in named)
     require(
         given == shape[:2] or (given == shape and reads_tokens),
         f"Given rewards of shape {rewards.shape}, the advantage returned shape {given}. It must "

@@ -1,4 +1,4 @@
-"""A critic's prompts, which also hold a reference answer, a solution or a rubric."""
+"""A critic's or a teacher's prompts, which also hold a reference answer, a solution or a rubric."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ def _closing_instruction(questions: Sequence[str]) -> str:
 def _closings(prompts: Sequence[Prompt], instruction: str | None) -> list[str]:
     """Find the closing instruction of each question, with the whitespace before it.
 
-    The critic's extra text is inserted just before that instruction.
+    The privileged text is inserted just before that instruction.
     """
     questions = [question(prompt) for prompt in prompts]
     if not instruction:
@@ -49,7 +49,7 @@ def _written(value: Any) -> str:
 
 
 def _informed(prompt: Prompt, column: str, text: str, closing: str) -> Prompt:
-    """Add the critic's text to a prompt: a rubric as a system message, else after the question."""
+    """Add privileged text to a prompt: a rubric as a system message, else after the question."""
     rubric = "rubric" in column.lower()
     note = f"Rubric for the response:\n{text}" if rubric else f"Reference {column}: {text}"
     gap = "\n\n" if closing[:1].strip() else ""
@@ -64,24 +64,25 @@ def _informed(prompt: Prompt, column: str, text: str, closing: str) -> Prompt:
 
 
 class Privileged:
-    """The prompts of a privileged critic: each of `data`'s, with the text of `column` added.
+    """The prompts of `who`, the "critic" or the "teacher": `data`'s, with `column`'s text added.
 
-    A row keeps its plain prompt if that column is empty, or if the result would be too long.
+    A row keeps its plain prompt if that column is empty, or if the result would leave no room for a
+    response in that model's `context`.
     """
 
-    def __init__(self, data: Encoded, column: str) -> None:
+    def __init__(self, data: Encoded, column: str, who: str = "critic", context: int = 0) -> None:
         texts = [_written(row.get(column)) for row in data.rows]
         columns = printable(", ".join(x for x in columns_of(data.rows) if not x.startswith("_")))
         require(
             any(texts),
-            f"The critic is to see the column {column}, in which the data has no text. Set "
-            f"privileged to one of: {columns}.",
+            f"The {who} is to see the column {column}, in which the data has no text. Set "
+            f"{'privileged' if who == 'critic' else 'teacher_sees'} to one of: {columns}.",
         )
         self._notes = [f"Reference {column}: {text}\n\n" if text else "" for text in texts]
         self._tokenizer = data.tokenizer
         prompts = [data.sent(row) for row in data.rows]
         closings = _closings(prompts, data.task.instruction)
-        self._limit = data.policy.config.context - data.policy.max_new_tokens
+        self._limit = (context or data.policy.config.context) - data.policy.max_new_tokens
         self._tokens, too_long = list(data.tokens), 0
         for i, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
             if text:
@@ -93,13 +94,13 @@ class Privileged:
                 too_long += len(ids) > self._limit
         self._longest = max(map(len, self._tokens))
         self.counts = {
-            f"The critic sees the plain prompt for {{}} rows with no {column}.": texts.count(""),
-            "The critic sees the plain prompt for {} rows that would exceed the context.": too_long,
+            f"The {who} sees the plain prompt for {{}} rows with no {column}.": texts.count(""),
+            f"The {who} sees the plain prompt for {{}} rows that exceed the context.": too_long,
         }
         self.notes = [text.format(count) for text, count in self.counts.items() if count]
 
     def prompts(self, ids: np.ndarray, widest: bool = False) -> Prompts:
-        """Return the critic's prompts for `ids`. `widest` pads them to the longest in the data."""
+        """Return the prompts for `ids`. `widest` pads them to the longest in the data."""
         return padded(self._tokens, ids, self._limit, self._longest if widest else 1)
 
     def before(self, prompts: Prompts) -> Prompts:

@@ -98,10 +98,11 @@ def _only_what_is_read(compiler, function):
     samples = getattr(function, "func", function).__module__ == engine.__name__
     if not samples or isinstance(compiler, LaneCompiler):
         return setup
-    method = {name: getattr(setup.method, name) for name in ("offline", "prompts", "group")}
+    read = ("offline", "prompts", "group", "keep_top")
+    method, top = {x: getattr(setup.method, x) for x in read}, {"top_tokens", "top_logp"}
     return setup.replace(
         method=SimpleNamespace(**method),
-        needs=SimpleNamespace(responses=setup.needs.responses),
+        needs=SimpleNamespace(responses=setup.needs.responses, inputs=setup.needs.inputs & top),
         **dict.fromkeys(("reward_names", "num_prompts")),
     )
 
