@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
-from jaxrl_llm.data import conversations, known_columns, pairing, prefills, problems
+from jaxrl_llm.data import conversations, known_columns, pairing, prefills, problems, source_names
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.rewards import calling, math
 from jaxrl_llm.rewards.calling import RewardFunction
 from jaxrl_llm.settings import EpisodeLimits, Prompting, defaults, stored
-from jaxrl_llm.tasks import environments, holding_out, instruction, rubrics
+from jaxrl_llm.tasks import data_weights, environments, holding_out, instruction, rubrics
+from jaxrl_llm.tasks.data_weights import Weights
 
 Row: TypeAlias = Mapping[str, Any]
 
@@ -96,7 +97,9 @@ class TextTask:
             list of `{"role": ..., "content": ...}` messages. Its other entries, such as `answer`,
             are passed to the rewards by name. The entries `tools` and `chat_template_kwargs` go to
             the chat template. For offline training, a row holds its own responses under
-            `completion`, or under `chosen` and `rejected`, as text or as messages.
+            `completion`, or under `chosen` and `rejected`, as text or as messages. If every row
+            names its source under `_data_source`, as those of `data.load` do when there are
+            several, each source gets its own metrics and held-out scores.
         rewards: A list of reward functions, with TRL's signature (see `jaxrl_llm.rewards`). Each is
             a separate objective, and the method decides how to combine them. None means
             `rewards.math`, except that rows with no `answer` get no such reward if they have
@@ -108,6 +111,9 @@ class TextTask:
             to them before and after training, and `evaluate` uses them in place of `rows`. Any of
             `rows` that asks a held-out question is dropped, whatever instruction or system message
             it comes with. It is an error if none is left.
+        data_weights: A weight for each source, as a dict by name or as a list in the order in which
+            the sources first come in `rows`. A source's share of the prompts that are drawn follows
+            its weight, whatever its size. With None, every row is drawn equally often.
         chat: Whether to send each text prompt as a user's message, if the model has a chat
             template. With False, the model continues the text as it is. A list of messages always
             goes through the template.
@@ -144,6 +150,7 @@ class TextTask:
     _: dataclasses.KW_ONLY
     monitors: Sequence[RewardFunction] = ()
     held_out: Sequence[Row] = ()
+    data_weights: Weights | None = None
     chat: bool = False
     held_out_chat: bool | None = None
     system: str | None = None
@@ -180,6 +187,7 @@ class TextTask:
             refusal = prefills.given_away(self.rows) or prefills.given_away(self.held_out)
             origin = dataclasses.replace(origin, refusal=refusal)
         self._hold_out(origin)
+        self._weigh_sources()
         self._prepare_episodes()
         for rows in filter(len, (self.rows, self.held_out)):
             columns = columns_of(rows) + calling.source_columns(rows)
@@ -204,6 +212,16 @@ class TextTask:
         require(self.resuming or not origin.refusal, str(origin.refusal))
         result = (tuple(self.rows), tuple(self.held_out), read)
         object.__setattr__(self, "_origin", dataclasses.replace(origin, result=result))
+
+    def _weigh_sources(self) -> None:
+        """Check any weights against the rows that are left, and note each source's share."""
+        notes = [note for note in self.notes if data_weights.NOTE not in note]
+        if self.data_weights is not None:
+            weights = data_weights.checked(self.data_weights, self.rows, notes)
+            object.__setattr__(self, "data_weights", weights)
+            notes.append(data_weights.note(weights, self.rows))
+        if notes != list(self.notes):
+            object.__setattr__(self, "notes", notes)
 
     @property
     def has_episodes(self) -> bool:
@@ -292,9 +310,7 @@ class TextTask:
         """
         digest = hashlib.sha256()
         for row in (*self.rows, {}, *self.held_out):
-            unread = ("_row",) if row.get(calling.RAW) else ("_row", calling.ORIGINAL)
-            content = {name: value for name, value in row.items() if name not in unread}
-            digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+            digest.update(json.dumps(content_of(row), sort_keys=True, default=str).encode())
         described = {
             "task": self.name,
             "data": digest.hexdigest()[:16],
@@ -307,6 +323,10 @@ class TextTask:
         for name in stored(Prompting):  # of which earlier releases had only the two above
             if name not in described and getattr(self, name) not in ("", defaults(Prompting)[name]):
                 described[name] = getattr(self, name)
+        if self.data_weights is not None:
+            described["data_weights"] = [
+                *data_weights.shares(self.data_weights, self.rows).values()
+            ]
         if self.all_turns:
             described["all_turns"] = True
         if self.has_episodes:
@@ -314,6 +334,12 @@ class TextTask:
             described["tools"] = [x["function"]["name"] for x in self.tool_schemas]
             described["environment"] = self.environment and _by_name.name_of(self.environment)
         return described
+
+
+def content_of(row: Row) -> dict[str, Any]:
+    """What a run records of a row, which leaves out where the row came from."""
+    unread = ["_row", source_names.SOURCE] + ([] if row.get(calling.RAW) else [calling.ORIGINAL])
+    return {name: value for name, value in row.items() if name not in unread}
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
