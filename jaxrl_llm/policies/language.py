@@ -15,6 +15,7 @@ from jax import Array
 from jaxrl_llm._stats import Number
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.models import Config, frozen, lora
+from jaxrl_llm.models.decoder import logits, output_weights
 from jaxrl_llm.models.kernels.choice import Attention
 from jaxrl_llm.policies import export, generation, responses, running
 from jaxrl_llm.policies.base import Policy, digest
@@ -151,6 +152,23 @@ class LanguageModel(Policy, kw_only=True):
         """
         with running.tracing(self):
             return score(running.network(self, _positions(rollout)), rollout)
+
+    @running.built_in
+    def token_logits(self, rollout: Rollout) -> Array:
+        """Compute the logits from which each of a rollout's tokens is drawn, all at once.
+
+        They are divided by the `temperature`, and are -1e30 for ids that the tokenizer lacks. The
+        result is large. The trainer never makes it, but gives a loss some positions at a time.
+
+        Args:
+            rollout: Prompts and their responses, with tokens `[P, G, T]`.
+
+        Returns:
+            A float32 array `[P, G, T, config.vocab_size]`.
+        """
+        with running.tracing(self):
+            network = running.network(self, _positions(rollout))
+            return network.temper(logits(states(network, rollout), network.run(output_weights)))
 
     @running.built_in
     def states(self, rollout: Rollout) -> Array:

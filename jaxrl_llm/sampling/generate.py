@@ -130,7 +130,8 @@ class Sampler:
     def start(self, begun: Begun | None = None) -> SamplerState:
         """Empty slots and caches. Responses continue from any tokens in `begun` `[P, G, ...]`."""
         count = self._prompts_each
-        books = Slots.empty(count, self._room), [kind.empty(self._room) for kind in self._kinds]
+        empty = Slots.empty(count, self._room, self.keep_top)
+        books = empty, [kind.empty(self._room) for kind in self._kinds]
         mine, caches = jax.tree.map(lambda x: jnp.repeat(x[None], self._devices, 0), books)
         if begun is not None:
             begun, matched = jax.tree.map(self._by_response, begun), mine.matched
@@ -210,8 +211,8 @@ class Sampler:
 
     def rollout(self, now: SamplerState) -> Rollout:
         """The responses as far as they have been written, with their log-probs and entropies."""
-        tokens, mask, logp, entropy, _, finished = map(self._by_prompt, now.slots[:6])
-        return Rollout(self.prompts, tokens, mask, logp, finished, entropy=entropy)
+        tokens, mask, logp, entropy, _, finished, top = jax.tree.map(self._by_prompt, now.slots[:7])
+        return Rollout(self.prompts, tokens, mask, logp, finished, entropy=entropy, inputs=top)
 
     def ended_groups(self, now: SamplerState) -> Array:
         """`[P]`: whether all the responses to each prompt have ended."""
@@ -326,15 +327,22 @@ class Sampler:
         if self.matcher:
             matched, found = self.matcher.step(matched, tokens)
             stops |= found
-        drawn = NewTokens(
-            jnp.where(rows.live, rows.slot, self._room.slots), tokens, scores, stops, matched
-        )
+        slot = jnp.where(rows.live, rows.slot, self._room.slots)
+        drawn = NewTokens(slot, tokens, scores, stops, matched, self._likeliest(logits))
         record = partial(slots.record, pause=self.pause, turn_length=self.turn_length)
         mine = jax.vmap(slots.refill)(jax.vmap(record)(now.slots, drawn))
 
         read, live = (sum(plans[kind][i] for kind in self._kinds) for i in (1, 2))
         usage = jnp.stack([rows.live.sum(-1), jnp.full(self._devices, width), live, read], -1)
         return SamplerState(layout.by_prompt(mine), memories, now.usage + usage, now.steps + 1)
+
+    def _likeliest(self, logits: Array) -> dict[str, Array] | None:
+        if not self.keep_top:
+            return None
+        part = token_choice.Part.on_mesh(self.network.decoder.config.vocab_size)
+        find = partial(token_choice.likeliest, count=self.keep_top, part=part)
+        found: dict[str, Array] = layout.on_each_device(find, (layout.HEADS,), layout.ROWS)(logits)
+        return found
 
     def _rows(
         self, width: int, mine: Slots, prompts: prefill.SplitPrompts, keys: Array

@@ -8,16 +8,26 @@ Shapes: P prompts, G responses to each, R = P G responses, T tokens, K slots, E 
 in a decoding step.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_llm._stats import with_rows
 from jaxrl_llm.models.cache import Room
+from jaxrl_llm.named_inputs import INPUTS
 from jaxrl_llm.rollout import Scores
 
 FREE = -1
+
+
+def no_top(shape: tuple[int, ...], count: int, arrays: Any = np) -> dict[str, Any] | None:
+    """`top_tokens` and `top_logp` `[*shape, count]` where nothing was drawn, or None for 0."""
+    kinds = {"top_tokens": np.int32, "top_logp": np.float32}
+    blank = {k: arrays.full((*shape, count), INPUTS[k].unknown, x) for k, x in kinds.items()}
+    return blank if count else None
 
 
 class Begun(NamedTuple):
@@ -29,6 +39,7 @@ class Begun(NamedTuple):
     entropy: Array
     length: Array
     finished: Array
+    top: Any = None  # None if the likeliest tokens at these positions are unknown, or not wanted
 
 
 class Slots(NamedTuple):
@@ -40,6 +51,7 @@ class Slots(NamedTuple):
     entropy: Array
     length: Array  # [R]: how many tokens are known, appended ones included
     finished: Array  # [R]: whether its last token was a stop token, or completed a stop string
+    top: Any  # any `top_tokens` and `top_logp`, each [R, T, keep_top]
     ended: Array  # [R]: whether it is over, by finishing or by reaching the length limit
     turn_start: Array  # [R]: the position after the last appended token
     matched: Array  # [R]: its state in the stop strings' matcher
@@ -53,11 +65,12 @@ class Slots(NamedTuple):
     pauses: Array  # how many times a response has paused
 
     @classmethod
-    def empty(cls, prompts: int, room: Room) -> "Slots":
+    def empty(cls, prompts: int, room: Room, keep_top: int = 0) -> "Slots":
         count, zero = prompts * room.group, jnp.int32(0)
         grid, each = jnp.zeros((count, room.length), jnp.float32), jnp.zeros(count, jnp.int32)
         slot = jnp.zeros(room.slots, jnp.int32)
-        written = Begun(jnp.int32(grid), grid > 0, grid, grid, each, each > 0)
+        top = no_top(grid.shape, keep_top, jnp)
+        written = Begun(jnp.int32(grid), grid > 0, grid, grid, each, each > 0, top)
         by_response = each > 0, each, each, jnp.arange(count, dtype=jnp.int32)
         by_slot = slot + FREE, slot, slot > 0
         return cls(*written, *by_response, *by_slot, each[:prompts], zero, zero, zero)
@@ -67,7 +80,7 @@ class Slots(NamedTuple):
         ended = begun.finished | (begun.length == self.tokens.shape[1])
         queue = nth_true(~ended, len(ended))
         more = {"ended": ended, "turn_start": begun.length, "matched": matched, "queue": queue}
-        return self._replace(**begun._asdict(), **more)
+        return self._replace(**begun._replace(top=begun.top or self.top)._asdict(), **more)
 
     @property
     def group(self) -> int:
@@ -131,6 +144,7 @@ class NewTokens(NamedTuple):
     scores: Scores
     stops: Array  # whether the token is a stop token, or completes a stop string
     matched: Array  # the stop strings' matcher's state after the token
+    top: Any = None  # any `top_tokens` and `top_logp`, each [W, keep_top]
 
 
 def record(slots: Slots, drawn: NewTokens, pause: bool, turn_length: int | None = None) -> Slots:
@@ -161,6 +175,7 @@ def record(slots: Slots, drawn: NewTokens, pause: bool, turn_length: int | None 
         mask=written(slots.mask, True),
         logp=written(slots.logp, drawn.scores.logp),
         entropy=written(slots.entropy, drawn.scores.entropy),
+        top=jax.tree.map(written, slots.top, drawn.top),
         length=with_rows(slots.length, at, position + 1),
         finished=with_rows(slots.finished, at, stops),
         ended=with_rows(slots.ended, jnp.where(ends, response, count), True),

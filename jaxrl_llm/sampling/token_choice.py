@@ -204,6 +204,27 @@ def choose(
     return pick.token.reshape(shape), scores
 
 
+def likeliest(logits: Array, count: int, part: Part) -> dict[str, Array]:
+    """The inputs `top_tokens` and `top_logp`, each `[..., count]`, with the likeliest first.
+
+    `logits` and `part` are as in `choose`, and these log-probs too ignore top-k and top-p. Of equal
+    logits, the lower id comes first, however the vocabulary is cut.
+    """
+    shape, size = (*logits.shape[:-1], count), logits.shape[-1]
+    logits = logits.reshape(-1, size).astype(jnp.float32)
+    highest, tokens = jax.lax.top_k(logits, min(count, size))
+    normaliser = _joined(*moments(part.blocks(logits)))[0]  # as `choose` has computed it
+    if part.parts > 1:
+        mass = jnp.broadcast_to(normaliser[:, None], highest.shape)
+        own = highest, part.number * size + tokens, mass
+        highest, tokens, masses = (x.swapaxes(1, 2) for x in part.of_all(own))
+        highest, places = jax.lax.top_k(jax.lax.collapse(highest, 1), count)
+        tokens = jnp.take_along_axis(jax.lax.collapse(tokens, 1), places, 1)
+        normaliser = moments(masses[..., 0])[0]
+    logp = highest - normaliser[:, None]
+    return {"top_tokens": tokens.reshape(shape), "top_logp": logp.reshape(shape)}
+
+
 def _joined(masses: Array, entropies: Array) -> tuple[Array, Array]:
     """The log-normaliser and the entropy of a softmax, from those of its disjoint sets of tokens.
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.sampling.slots import Begun
+from jaxrl_llm.sampling.slots import Begun, no_top
 
 
 class Carried(NamedTuple):
@@ -25,21 +25,24 @@ class Carried(NamedTuple):
     logp: Any
     entropy: Any
     finished: Any  # [C, G]
+    top: Any = None  # any `top_tokens` and `top_logp`, each [C, G, T, keep_top]
 
     @classmethod
-    def blank(cls, ids: np.ndarray, group: int, length: int) -> "Carried":
+    def blank(cls, ids: np.ndarray, group: int, length: int, keep_top: int = 0) -> "Carried":
         """Groups for these prompts that have no tokens yet."""
         zeros = np.zeros((*ids.shape, group, length), np.float32)
-        return cls(np.int32(ids), np.int32(zeros), zeros > 0, zeros, zeros, zeros[..., 0] > 0)
+        written = np.int32(zeros), zeros > 0, zeros, zeros, zeros[..., 0] > 0
+        return cls(np.int32(ids), *written, no_top(zeros.shape, keep_top))
 
 
 def begun(carried: Carried, new: int) -> Begun:
     """The tokens that the sampler starts from: the carried groups, and then `new` empty groups."""
     *lanes, _, group, length = carried.tokens.shape
-    blank = Carried.blank(np.zeros((*lanes, new)), group, length)
+    keep_top = carried.top["top_logp"].shape[-1] if carried.top else 0
+    blank = Carried.blank(np.zeros((*lanes, new)), group, length, keep_top)
     both = jax.tree.map(lambda *parts: np.concatenate(parts, len(lanes)), carried, blank)
     lengths = both.mask.sum(-1, dtype=np.int32)
-    return Begun(both.tokens, both.mask, both.logp, both.entropy, lengths, both.finished)
+    return Begun(both.tokens, both.mask, both.logp, both.entropy, lengths, both.finished, both.top)
 
 
 def split(rollout: Rollout, wanted: int) -> tuple[Rollout, Carried]:
@@ -55,4 +58,5 @@ def split(rollout: Rollout, wanted: int) -> tuple[Rollout, Carried]:
         return some
 
     x = groups(~is_taken)
-    return groups(is_taken), Carried(x.prompts.ids, x.tokens, x.mask, x.logp, x.entropy, x.finished)
+    rest = Carried(x.prompts.ids, x.tokens, x.mask, x.logp, x.entropy, x.finished, x.inputs)
+    return groups(is_taken), rest
