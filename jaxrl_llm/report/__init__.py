@@ -1,5 +1,6 @@
-"""Reports on runs: a self-contained HTML page for one run or several, and a run's warnings."""
+"""Reports on runs: a self-contained HTML page, a run's warnings, and its samples as a table."""
 
 from jaxrl_llm.report.page import warnings, write
+from jaxrl_llm.report.responses import samples
 
-__all__ = ["warnings", "write"]
+__all__ = ["samples", "warnings", "write"]

@@ -3,7 +3,7 @@
 import array
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from jaxrl_llm.storage.paths import AnyPath, Place, at
 Line = Mapping[str, Any]
 _T = TypeVar("_T")
 _STEP = re.compile(rb'"step":\s*(\d+)')
-SAMPLED_STEPS = 6
+_SAMPLED_STEPS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,33 +55,38 @@ def columns(lines: Iterable[Line]) -> dict[str, np.ndarray]:
     return {name: np.array(column) for name, column in found.items()}
 
 
-def _read_log(path: AnyPath, at_most: int | None = None) -> Iterator[Line]:
-    """The lines of every step, or of `at_most` steps from across the run."""
+def read_log(path: AnyPath, choose: Callable[[list[int]], list[int]] = list) -> Iterator[Line]:
+    """The lines of the steps that `choose` picks from all of them. No other line is parsed."""
     steps = [int(x[1]) if x else -1 for x in map(_STEP.search, whole_lines(path))]
     if -1 in steps:
         raise InputError(f"Line {steps.index(-1) + 1} of {path} has no step. Restore the file.")
-    kept = set(spread(sorted(set(steps)), at_most or len(steps)))
+    kept = set(choose(sorted(set(steps))))
     return each_line(path, [step in kept for step in steps])
+
+
+def settings_of(folder: Place) -> dict[str, Any]:
+    """A run's settings. Any other folder is refused."""
+    config = at(folder) / "config.json"
+    require(
+        config.is_file() and b'"format_version"' in config.read_bytes(),
+        f"{folder} is not a run folder: it has no config.json of a run. "
+        "Give the folder that train wrote, its --out.",
+    )
+    settings = read_settings(at(folder))
+    require(
+        settings.get("kind") != "sweep",
+        f"{folder} holds a sweep, whose results are its results.csv, curves.png and grid.png. "
+        "Give a folder that train wrote.",
+    )
+    return settings
 
 
 def read(folder: Place) -> Logs:
     """The logs in a run's folder."""
     path = at(folder)
-    config = path / "config.json"
     try:
-        require(
-            config.is_file() and b'"format_version"' in config.read_bytes(),
-            f"{folder} is not a run folder: it has no config.json of a run. "
-            "Give the folder that train wrote, its --out.",
-        )
-        settings = read_settings(path)
-        require(
-            settings.get("kind") != "sweep",
-            f"{folder} holds a sweep, whose results are its results.csv, curves.png and grid.png. "
-            "Give a folder that train wrote.",
-        )
-        metrics = columns(_read_log(path / "metrics.jsonl"))
-        samples = list(_read_log(path / "samples.jsonl", SAMPLED_STEPS))
-        return Logs(settings, metrics, samples, list(_read_log(path / "held_out.jsonl")))
+        settings, metrics = settings_of(folder), columns(read_log(path / "metrics.jsonl"))
+        samples = read_log(path / "samples.jsonl", lambda steps: spread(steps, _SAMPLED_STEPS))
+        return Logs(settings, metrics, [*samples], [*read_log(path / "held_out.jsonl")])
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error}. Check its files.") from None

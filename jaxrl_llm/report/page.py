@@ -1,7 +1,8 @@
 """Fill the report's template with runs' curves, warnings, completions and settings."""
 
+import contextlib
+import dataclasses
 import functools
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from jaxrl_llm.errors import require
-from jaxrl_llm.report import charts, logs, run_warnings
+from jaxrl_llm import _outages
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.report import as_text, charts, completions, logs, responses, rounding, run_warnings
 from jaxrl_llm.report.logs import Line, Logs
+from jaxrl_llm.storage import token_files
 from jaxrl_llm.storage.formats import CODE_SETTINGS, replace_file, writing
 from jaxrl_llm.storage.paths import AnyPath, Place, at
 
 _MOST_RUNS = 10  # the template has a colour for each
-_COMPLETIONS, _CHARACTERS = 8, 3000
 _FIRST = ("reward", "margin", "preferred", "length", "truncated", "tied_groups", "entropy", "loss")
 _OPENING = b"""<!doctype html>
 <html lang="en">
@@ -26,68 +28,58 @@ _OPENING = b"""<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 """
-_CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
-_CONTROLS |= {0x202D: 0xFFFD, 0x202E: 0xFFFD}  # these would reorder the text that follows
+_SPEED = "/speed"  # no prefix has a slash
+_IN_PARTS = {"source": "{}", "collect": "Engine call {}"}  # metrics named PREFIX/PART/NAME
 
 
-def _number(value: float | None) -> str:
-    if value is None or not np.isfinite(value):
-        return "missing"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+def _place(name: str, prefixes: set[str]) -> tuple[str, str]:
+    """The section of a metric, and the heading of its part if that section has parts."""
+    prefix, _, rest = name.partition("/")
+    if prefix == "usage" or (prefix not in prefixes and "second" in name):
+        return _SPEED, ""
+    if prefix in _IN_PARTS and "/" in rest:
+        return prefix, _IN_PARTS[prefix].format(rest.partition("/")[0])
+    return prefix if prefix in prefixes else "", ""
 
 
-def _text(content: Any) -> str:
-    """Text, messages or any JSON value, without its middle if it is long."""
-    if isinstance(content, list) and content and all(isinstance(m, dict) for m in content):
-        role = "{}: " if len(content) > 1 else ""
-        content = "\n\n".join(f"{role.format(m.get('role'))}{m.get('content', m)}" for m in content)
-    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    if (extra := len(text) - _CHARACTERS) > 0:
-        half = _CHARACTERS // 2
-        text = f"{text[:half]}\n[… {extra:,} characters left out …]\n{text[-half:]}"
-    return text.translate(_CONTROLS)
-
-
-def _turns(completion: Any) -> list[tuple[str, str]]:
-    """The role and the text of each turn, with its tool calls. A lone reply needs no role."""
-    messages = completion if isinstance(completion, list) else []
-    if not (messages and all(isinstance(x, dict) for x in messages)):
-        return [("", _text(completion))]
-    turns = []
-    for message in messages:
-        parts = [message.get("content", message), *(message.get("tool_calls") or ())]
-        role = _text(message.get("role")) if len(messages) > 1 else ""
-        calls = (x.get("function", x) if isinstance(x, dict) else x for x in parts if x)
-        turns.append((role, "\n".join(map(_text, calls))))
-    return turns
+def _in_order(name: str) -> tuple[Any, ...]:
+    """Sorts the main metrics first, and then by name, with `collect/2` before `collect/10`."""
+    prefix, _, rest = name.partition("/")
+    part, _, own = rest.partition("/") if prefix in _IN_PARTS else ("", "", name)
+    first = _FIRST.index(own) if own in _FIRST else len(_FIRST)
+    part = part.zfill(9) if part.isdecimal() else part
+    return part, first, not name.endswith("/mean"), name.count("/"), name
 
 
 def _sections(runs: Sequence[Logs], last_step: float) -> dict[str, dict[str, Any]]:
-    """A chart or a constant for each metric, by prefix. Only a score is shown if always 0."""
+    """A chart or a constant for each metric, by section and part.
+
+    Of those that are always exactly 0, only scores are shown.
+    """
     names = {name for run in runs for name in run.metrics} - {"step"}
     prefixes = {name.partition("/")[0] for name in names if "/" in name}
-    sections: dict[str, dict[str, Any]] = {
-        title: {"charts": [], "constants": {}} for title in ("", *sorted(prefixes), "/speed")
-    }
-    rest = sorted(names - set(_FIRST), key=lambda x: (not x.endswith("/mean"), x.count("/"), x))
-    for name in [x for x in _FIRST if x in names] + rest:
-        values = np.concatenate([run.known(name) for run in runs])
-        is_a_score = re.fullmatch(r"reward|monitor/.*|objective/.*/mean", name)
-        if not (values.any() or (is_a_score and values.size)):
+    titles = ("", *_IN_PARTS, *sorted(prefixes), _SPEED)
+    sections: dict[str, dict[str, Any]] = {title: {} for title in titles}
+    clean = [dataclasses.replace(x, metrics=rounding.without_noise(x.metrics)) for x in runs]
+    for name in sorted(names, key=_in_order):
+        logged, values = (np.concatenate([x.known(name) for x in each]) for each in (runs, clean))
+        is_a_score = re.fullmatch(r"(.*/)?reward|(.*/)?monitor/.*|objective/.*/mean", name)
+        if not (logged.any() or (is_a_score and logged.size)):
             continue
-        prefix = name.partition("/")[0]
-        section = sections[prefix if prefix in prefixes else "/speed" if "second" in name else ""]
+        section, heading = _place(name, prefixes)
+        part = sections[section].setdefault(heading, {"charts": [], "constants": {}, "noise": []})
         curves = [
             charts.curve(i, run.metrics["step"], run.metrics[name])
-            for i, run in enumerate(runs)
+            for i, run in enumerate(clean)
             if run.known(name).size
         ]
-        flat = np.allclose(values, values[0], rtol=1e-5, atol=0) and len(curves) == len(runs)
-        if flat and name != "reward":
-            section["constants"][name] = values[0]
+        if logged.any() and not values.any():
+            part["noise"].append(name)
+        elif rounding.is_constant(values) and len(curves) == len(runs) and name != "reward":
+            part["constants"][name] = values[0]
         else:
-            section["charts"].append(charts.chart(name, curves, last_step))
-    return {title: section for title, section in sections.items() if any(section.values())}
+            part["charts"].append(charts.chart(name, curves, last_step))
+    return {title: section for title, section in sections.items() if section}
 
 
 def _interval(result: Line, score: str) -> Sequence[float | None]:
@@ -104,27 +96,32 @@ def _held_out_charts(runs: Sequence[Logs], last_step: float) -> list[dict[str, A
         if "accuracy" in scores and all(x.get("accuracy") == x.get("reward") for x in run.held_out):
             scores.pop("reward", None)
         for name, values in scores.items():
-            if name not in ("step", "problems") and np.isfinite(values).any():
+            if not re.fullmatch("step|(.*/)?problems", name) and np.isfinite(values).any():
                 band = np.array([_interval(line, name) for line in run.held_out], float).T
                 curve = charts.curve(i, scores["step"], values, band)
                 curves.setdefault(name, []).append(curve)
     return [charts.chart(f"held-out {name}", each, last_step) for name, each in curves.items()]
 
 
-def _groups(run: Logs) -> dict[int, list[Line]]:
-    """Some completions of each sampled step, from its best to its worst."""
-    steps: dict[int, list[Line]] = {}
-    for sample in sorted(run.samples, key=lambda x: (x["step"], -_total(x))):
-        steps.setdefault(sample["step"], []).append(sample)
-    shown = logs.spread(list(steps), logs.SAMPLED_STEPS)
-    return {step: logs.spread(steps[step], _COMPLETIONS) for step in shown}
+def _step_file(folders: Sequence[AnyPath], step: int) -> token_files.StepFile | None:
+    """From the first folder that has it. A page can do without one that cannot be read."""
+    for folder in folders:
+        with contextlib.suppress(InputError, OSError), _outages.without_waiting():
+            if file := token_files.read(folder, step):
+                return file
+    return None
 
 
-def _total(sample: Line) -> float:
-    return sum(value or 0 for value in sample.get("rewards", {}).values())
+def _groups(run: Logs, folders: Sequence[AnyPath]) -> dict[int, dict[str, Any]]:
+    """Some responses of each sampled step, with their tokens, and how many it logged."""
+    read, lag = functools.partial(_step_file, folders), run.settings.get("lag") or 0
+    return {
+        step: {"shown": completions.chosen(responses.with_tokens(x, read, lag)), "logged": len(x)}
+        for step, x in responses.by_step(run.samples).items()
+    }
 
 
-def _summary(name: str, run: Logs) -> dict[str, Any]:
+def _summary(name: str, run: Logs, folders: Sequence[AnyPath]) -> dict[str, Any]:
     """What the template shows of one run, apart from its curves."""
 
     def mean(values: np.ndarray) -> float | None:
@@ -146,7 +143,7 @@ def _summary(name: str, run: Logs) -> dict[str, Any]:
         "warnings": run_warnings.warnings(run),
         "rewards": {reward: row(reward) for reward in run_warnings.reward_names(run)},
         "held_out": logs.spread(run.held_out, 12),
-        "groups": _groups(run),
+        "groups": _groups(run, folders),
     }
 
 
@@ -154,12 +151,18 @@ def _summary(name: str, run: Logs) -> dict[str, Any]:
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__package__, ".")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    pages.filters |= {"text": _text, "turns": _turns, "number": _number}
+    pages.filters |= {"text": as_text.text, "turns": as_text.turns, "number": as_text.number}
+    pages.filters["response"] = responses.LoggedResponse
     return pages.get_template("report.html.jinja")
 
 
-def _page(named: Mapping[str, Logs], live: bool) -> str:
-    runs, summaries = list(named.values()), [_summary(*item) for item in named.items()]
+def _page(named: Mapping[str, Place], live: bool, stored_in: AnyPath | None) -> str:
+    runs, elsewhere = [*map(logs.read, named.values())], [stored_in] if stored_in else []
+    summaries = [
+        _summary(name, run, [at(folder), *elsewhere])
+        for (name, folder), run in zip(named.items(), runs, strict=True)
+    ]
+    groups = [group for summary in summaries for group in summary["groups"].values()]
     last_step = max(summary["done"] for summary in summaries)
     names = dict.fromkeys(
         name for run in runs for name in run.settings if name not in CODE_SETTINGS
@@ -167,6 +170,7 @@ def _page(named: Mapping[str, Logs], live: bool) -> str:
     settings = {name: [run.settings.get(name, "—") for run in runs] for name in names}
     return _template().render(
         live=live,
+        completions=completions.Completions([x for group in groups for x in group["shown"]]),
         runs=summaries,
         sections=_sections(runs, last_step),
         held_out_charts=_held_out_charts(runs, last_step),
@@ -221,8 +225,14 @@ def write(run_folders: Sequence[Place], out: Place) -> None:
     write_file(run_folders, out, live=False)
 
 
-def write_file(run_folders: Sequence[Place], out: Place, live: bool) -> None:
-    """As `write`. A `live` page is of a run that is still going, and reloads itself."""
+def write_file(
+    run_folders: Sequence[Place], out: Place, live: bool, stored_in: AnyPath | None = None
+) -> None:
+    """As `write`. A `live` page is of a run that is still going, and reloads itself.
+
+    A run in a bucket gives its working copy as the folder. That lacks the tokens from before it
+    resumed, which are read from where it is `stored_in`.
+    """
     require(not isinstance(run_folders, Place), f"Give a list of folders: [{run_folders!r}].")
     given = {at(folder).resolve(): folder for folder in run_folders}
     require(
@@ -239,7 +249,7 @@ def write_file(run_folders: Sequence[Place], out: Place, live: bool) -> None:
     places = [PurePosixPath("/", str(folder)) for folder in given]
     root = os.path.commonpath([place.parent for place in places])
     names = (str(place.relative_to(root)) for place in places)
-    page = _page(dict(zip(names, map(logs.read, given.values()), strict=True)), live)
+    page = _page(dict(zip(names, given.values(), strict=True)), live, stored_in)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, page.encode(errors="replace"))  # JSON allows lone surrogates

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_llm import hosts, report
+from jaxrl_llm import hosts
 from jaxrl_llm.errors import require
 from jaxrl_llm.report import page, run_warnings
 from jaxrl_llm.report.logs import columns, read
@@ -199,7 +199,7 @@ class RunRecord(Record):
         with hosts.together():
             if self.folder and time.monotonic() > self._next_report:
                 start, local = time.monotonic(), self.folder.local
-                page.write_file([local], local / "report.html", live=True)
+                page.write_file([local], local / "report.html", live=True, stored_in=self.path)
                 self._next_report = start + 50 * (time.monotonic() - start)
             if self.folder:
                 self.folder.output.upload_if_due()
@@ -265,7 +265,8 @@ class RunRecord(Record):
         super().close()
         if self.path and self.step and self.folder:
             self.folder.output.require_held()
-            report.write([self.folder.local], self.folder.local / "report.html")
+            local = self.folder.local
+            page.write_file([local], local / "report.html", live=False, stored_in=self.path)
             self.folder.output.upload()
             if (best := self.checkpoints.kept.best) is not None:
                 when = f"at step {best}" if best else "before training"

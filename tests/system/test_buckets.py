@@ -13,16 +13,19 @@ from unittest import mock
 import machines
 import numpy as np
 import pytest
+import reports
 import stores
 import tiny
 from tiny import ONE, FirstToken, assert_close, untimed
 
-from jaxrl_llm import Evaluation, InputError, Runs, data, sweep, train
+from jaxrl_llm import Evaluation, InputError, Runs, data, report, sweep, train
 from jaxrl_llm.cli import main
 from jaxrl_llm.evaluation import answering
-from jaxrl_llm.storage import paths, s3_access
+from jaxrl_llm.report import page
+from jaxrl_llm.run.folder import Folder
+from jaxrl_llm.storage import paths, s3_access, token_files
 from jaxrl_llm.storage.formats import COMMIT_FILE, read_lines, saved_steps
-from jaxrl_llm.storage.outputs import Output
+from jaxrl_llm.storage.outputs import Output, held
 from jaxrl_llm.storage.paths import at
 
 DATA = "".join(f'{{"prompt": "Q{i}", "answer": "{i}"}}\n' for i in range(6))
@@ -75,8 +78,8 @@ def assert_same(place, local):
     assert logs(f"{place}/again", "graded") == logs(local / "after", "graded")
     weights = "exported/model.safetensors"
     assert (at(place) / weights).read_bytes() == (local / weights).read_bytes()
-    for page in ("page.html", "run/report.html"):
-        assert "grad_norm" in (at(place) / page).read_text()
+    for name in ("page.html", "run/report.html"):
+        assert "grad_norm" in (at(place) / name).read_text()
     for folder in ("run", "run/checkpoints", "exported", "after"):
         found, wanted = ({x.name for x in (at(root) / folder).iterdir()} for root in (place, local))
         assert found == wanted
@@ -135,6 +138,27 @@ def test_half_a_checkpoint_is_never_read_and_later_log_lines_are_not_repeated(bu
 
 
 DENIED = 403, "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+
+
+def test_tokens_are_uploaded_once_and_rewound_and_still_shown_after_resuming(
+    bucket, tmp_path, on_host
+):
+    sent, upload = [], paths.BucketPath.upload
+    on_host(
+        paths.BucketPath, "upload", lambda self, file: (sent.append(self.name), upload(self, file))
+    )
+    out = reports.log(f"{bucket}/run", range(1, 6), lag=1)
+    reports.log(out, [3], lag=1, resumed_at=2)
+    assert [name for name in sent if name.endswith(".npz")] == [f"{i}.npz" for i in "123453"]
+    assert [x.name for x in (at(out) / "tokens").iterdir()] == ["1.npz", "2.npz", "3.npz"]
+    whole = reports.log(tmp_path / "whole", range(1, 4), lag=1)
+    assert report.samples(out, by_token=True).equals(report.samples(whole, by_token=True))
+    with held(out, "run") as output:
+        folder = Folder(output)
+        page.write_file([folder.local], tmp_path / "live.html", True, output.path)
+        assert (tmp_path / "live.html").read_text().count('title="#') == 3 * (6 + 3)
+        assert token_files.read(folder.set_aside(), 3)
+        assert not token_files.read(output.path, 3)
 
 
 def test_a_run_needs_rights_only_under_its_own_prefix(faults, on_host):

@@ -3,60 +3,19 @@
 import json
 import re
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import tyro
+from reports import MARKUP, Page, make
 from tiny import ONE
 
 from jaxrl_llm import InputError, advantages, diagnostics, report, tasks, train
 from jaxrl_llm.cli.report import Report
 from jaxrl_llm.report import logs, run_warnings
 from jaxrl_llm.run import trackers
-
-SETTINGS = {"kind": "run", "method": "mine", "task": "sums", "steps": 20, "prompts": 4, "group": 8}
-MARKUP = '</div></td>"><script>alert(1)</script><img src=x>{{ 7 * 7 }}'
-
-
-def make(folder, metrics, settings=None, steps=20, **logs):
-    """A run folder. A metric is one value for every step, or a list of them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    config = {"format_version": 1, "settings": SETTINGS | (settings or {})}
-    (folder / "config.json").write_text(json.dumps(config))
-    logs["metrics"] = [
-        {"step": i + 1} | {k: x[i] if isinstance(x, list) else x for k, x in metrics.items()}
-        for i in range(steps)
-    ]
-    for name, lines in logs.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder
-
-
-class Page(HTMLParser):
-    """The report of some runs, as a parser sees it."""
-
-    def __init__(self, *folders):
-        super().__init__()
-        out = folders[0] / "page.html"
-        report.write(folders, out)
-        self.source, self.tags, self.texts, self.charts = out.read_text("utf-8"), [], [], {}
-        self.feed(self.source)
-        self.text = " ".join(" ".join(self.texts).split())
-
-    def handle_starttag(self, tag, attrs):
-        attrs = dict(attrs)
-        self.tags.append((tag, attrs))
-        if "aria-label" in attrs:
-            self._lines = self.charts[attrs["aria-label"].removesuffix(" by step")] = []
-        if tag == "polyline":
-            self._lines.append(np.array([x.split(",") for x in attrs["points"].split()], float))
-
-    def handle_data(self, data):
-        if self.lasttag != "style":
-            self.texts.append(data)
 
 
 def said(folder):
