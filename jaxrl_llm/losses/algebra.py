@@ -13,7 +13,9 @@ from jaxrl_llm import _by_name
 from jaxrl_llm._stats import Number, is_zero
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation, seq_mean_token_mean, token_mean
-from jaxrl_llm.losses.terms import Tally, Term, masked
+from jaxrl_llm.losses.terms import DISTRIBUTIONS, Tally, Term, masked
+
+Summed = tuple[Array, dict[str, Tally]]  # a loss or a term over some tokens, and its metrics
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +29,8 @@ class Loss:
     The methods `where`, `weighted` and `with_inputs` take functions of the whole batch. In
     training, these run once on each rollout, before any update. Such a function is passed the
     inputs that its parameters name. It may name a random `key`, and any input that `per_token`
-    lists except `logp` and `entropy`, which change with each update. It returns a single value, one
-    for each response, or one for each token. No gradient flows through the result.
+    lists except the logits, and `logp` and `entropy`, which change with each update. It returns a
+    single value, one for each response, or one for each token. No gradient flows through that.
 
     Examples:
         >>> nll = losses.per_token(lambda logp: -logp)
@@ -85,6 +87,7 @@ class Loss:
             >>> print(rare(logp=logp, old_logp=logp, mask=jnp.ones(2, bool)))
             3.0
         """
+        _refuse_distributions(condition, "A function given to where")
         return Loss(
             tuple(
                 term._replace(conditions=(*term.conditions, condition), name=name or term.name)
@@ -107,6 +110,7 @@ class Loss:
             >>> print(rare(logp=logp, old_logp=logp, mask=jnp.ones(2, bool)))
             1.5
         """
+        _refuse_distributions(factor, "A function given to weighted")
         return Loss(tuple(term._replace(factors=(*term.factors, factor)) for term in self._terms))
 
     def with_inputs(self, **functions: Callable[..., Array]) -> "Loss":
@@ -130,6 +134,7 @@ class Loss:
         """
         for name, function in functions.items():
             require(callable(function), f"with_inputs takes functions, and {name} is not one.")
+            _refuse_distributions(function, "A function given to with_inputs")
         added = tuple(functions.items())
         return Loss(
             tuple(term._replace(own_inputs=term.own_inputs + added) for term in self._terms)
@@ -202,7 +207,8 @@ class Loss:
             axis_name: The `pmap` or `shard_map` axis over which the prompts are split, if any. Each
                 device then returns its part of the loss, so sum the devices' losses and gradients.
             **inputs: The arrays that the terms read, such as `logp`, each `[..., T]`. `advantages`,
-                `rewards` and `thinking` may instead have one entry for each response.
+                `rewards` and `thinking` may instead have one entry for each response. Logits are
+                `[..., T, V]`.
 
         Returns:
             The scalar to minimise.
@@ -236,6 +242,15 @@ class Loss:
         return {name: tally.mean() for name, tally in tallies.items()}
 
 
+def _refuse_distributions(function: Callable[..., Any], kind: str) -> None:
+    named = " and ".join(sorted(_by_name.reads(function) & DISTRIBUTIONS))
+    require(
+        not named,
+        f"{kind} sees whole responses, so {_by_name.name_of(function)} cannot name {named}. Logits "
+        "exist for only some positions at a time. Read them in a function given to per_token.",
+    )
+
+
 def per_token(
     function: Callable[..., Any],
     aggregation: Aggregation | None = None,
@@ -246,8 +261,14 @@ def per_token(
 
     The function is passed the inputs that its parameters name. It may name `logp`, `entropy`,
     `old_logp`, `old_entropy`, `sampler_logp`, `ref_logp`, `teacher_logp`, `advantages`, `rewards`,
-    `token_rewards`, `thinking` and `mask`. Each has shape `[..., T]` for responses padded to T
-    tokens, with 0 on masked tokens. It may also name `step`, or one of the method's variables.
+    `token_rewards`, `thinking`, `tokens`, `mask` and a numeric column of the data. Each has shape
+    `[..., T]` for responses padded to T tokens, with 0 on masked tokens. `top_tokens` and
+    `top_logp` have a further axis. It may also name `step`, or one of the method's variables.
+
+    For whole distributions it may name `logits`, `ref_logits` and `teacher_logits`. Each is
+    `[..., V]` over the V tokens of the policy's tokenizer, and is divided by the temperature. Such
+    a function is run on some positions at a time, which may be of any responses and in any order.
+    So it must treat each position alone, and not sum over a response's tokens.
 
     The function sees one micro-batch at a time, so it must not compare responses with each other.
     Use `Loss.with_inputs` for a statistic of the whole batch.
@@ -296,6 +317,7 @@ def per_pair(function: Callable[..., Any]) -> Loss:
         >>> print(loss(logp=jnp.array([[[-1.0], [-3]]]), mask=jnp.ones((1, 2, 1), bool)))
         -2.0
     """
+    _refuse_distributions(function, "A term on pairs")
     return Loss((Term(function, seq_mean_token_mean, pairwise=True),))
 
 
@@ -350,14 +372,40 @@ def evaluate(
     mask: Array,
     inputs: Mapping[str, Any],
     shared: Mapping[str, Any] | None = None,
-) -> tuple[Array, dict[str, Tally]]:
-    """Compute these responses' part of the loss from the given `weights`, and their metrics."""
+    known: Mapping[int, Summed] | None = None,
+) -> Summed:
+    """Compute these responses' part of the loss from the given `weights`, and their metrics.
+
+    The terms whose places are in `known` are not run. `of_distributions` gives their results.
+    """
     clean = masked(precomputed(loss, mask, inputs, shared), mask)
     total, tallies = jnp.zeros(()), dict[str, Tally]()
     for number, (term, weight) in enumerate(zip(active_terms(loss), weights, strict=True), 1):
-        values, own = term.evaluate(clean, shared or {})
-        total += (weight * values).sum()
+        part, own = (known or {}).get(term.place) or _summed(term, weight, clean, shared or {})
+        total += part
         if own.keys() & tallies.keys():  # an earlier term has taken one of these names
             own = {f"term_{number}/{name}": tally for name, tally in own.items()}
         tallies |= own
     return total, tallies
+
+
+def of_distributions(
+    loss: Loss,
+    weights: Sequence[Array],
+    mask: Array,
+    inputs: Mapping[str, Any],
+    shared: Mapping[str, Any],
+) -> dict[int, Summed]:
+    """Run only the terms that name logits, on any positions. Returns each result by its place.
+
+    `inputs` must hold the results of `precomputed`, since these positions are not the whole batch.
+    """
+    clean, terms = masked(inputs, mask), zip(active_terms(loss), weights, strict=True)
+    return {x.place: _summed(x, weight, clean, shared) for x, weight in terms if x.distributions}
+
+
+def _summed(
+    term: Term, weight: Array, inputs: Mapping[str, Any], shared: Mapping[str, Any]
+) -> Summed:
+    values, tallies = term.evaluate(inputs, shared)
+    return (weight * values).sum(), tallies

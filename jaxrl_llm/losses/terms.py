@@ -21,6 +21,8 @@ from jaxrl_llm.named_inputs import (
     of_shape,
 )
 
+DISTRIBUTIONS = of_shape(BY_VOCABULARY)
+
 
 class Tally(NamedTuple):
     """A sum and a count, from which a mean is taken later.
@@ -56,12 +58,12 @@ def masked(inputs: Mapping[str, Any], mask: Array) -> dict[str, Any]:
         x, kept = jnp.asarray(value, INPUTS[name].dtype if name in INPUTS else None), mask
         if (by_response or name not in INPUTS) and x.ndim == mask.ndim - 1:
             x = x[..., None]
-        elif name in of_shape(BY_TOP_TOKEN) | of_shape(BY_VOCABULARY):
+        elif name in of_shape(BY_TOP_TOKEN) | DISTRIBUTIONS:
             chex.assert_equal_shape([x[..., 0], mask], custom_message=f"{name} must match mask")
             kept = mask[..., None]
         else:
             chex.assert_equal_shape([x, mask], custom_message=f"{name} must match mask")
-        if name in FOR_TERMS:
+        if name in FOR_TERMS or name in DISTRIBUTIONS - {"logits"}:
             x = jax.lax.stop_gradient(x)
         clean[name] = jnp.where(kept, x, jnp.zeros_like(x))
     return clean
@@ -126,6 +128,11 @@ class Term(NamedTuple):
     def inputs(self) -> set[str]:
         """The names of all the inputs that the term must be given."""
         return self.batch_inputs | (_by_name.reads(self.function) - set(dict(self.own_inputs)))
+
+    @property
+    def distributions(self) -> set[str]:
+        """Those that the term names of `logits`, `ref_logits` and `teacher_logits`."""
+        return self.inputs & DISTRIBUTIONS
 
     def precompute(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run the functions of the whole batch, unless `inputs` already holds their results.

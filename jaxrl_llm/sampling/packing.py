@@ -16,7 +16,7 @@ from jax import Array
 from jaxrl_llm._stats import with_rows
 from jaxrl_llm.models import layout
 from jaxrl_llm.models.segments import Segments
-from jaxrl_llm.rollout import Rollout, lengths_of
+from jaxrl_llm.rollout import Prompts, Rollout, lengths_of
 from jaxrl_llm.sampling.prefill import SplitPrompts
 
 _OPEN_ROWS = 16  # how many partly filled rows are kept as candidates for the next response
@@ -37,6 +37,17 @@ class PackedRows(NamedTuple):
         # Gather the rows first, or each device would fill a whole grid and these would be summed.
         places, values = layout.everywhere((self.places, values))
         return with_rows(flat, places, values).reshape(shape)
+
+    def from_grid(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """Each target's entry of `values`, which are `[P, G]` or `[P, G, T, ...]`.
+
+        A column that is not trained on gets some other token's entry.
+        """
+        values = values if values.ndim > 2 else values[..., None]
+        values = jnp.broadcast_to(values, (*shape, *values.shape[3:]))
+        # Gathering booleans is slow to compile for a TPU.
+        wide = values.astype(jnp.int32) if values.dtype == bool else values
+        return wide[jnp.unravel_index(self.places, shape)].astype(values.dtype)
 
 
 class Packing(NamedTuple):
@@ -68,6 +79,12 @@ class Packing(NamedTuple):
     def tokens(self) -> Array:
         """The number of tokens in all the rows together, not counting padding."""
         return jnp.where(self.row >= 0, self.start + self.length - self._begins, 0).sum()
+
+    def after(self, prompts: Prompts) -> "Packing":
+        """The responses in the same columns, after other `prompts` for which `pack` left room."""
+        new = SplitPrompts.of(prompts)
+        spare = (self.prompts.lengths - new.lengths)[self.response // self.rollout.mask.shape[1]]
+        return self._replace(prompts=new, prompt_start=self.prompt_start + spare)
 
     def take(self, first: Array, count: int, width: int) -> PackedRows:
         """Build `count` rows of `width` columns, starting at row number `first`.
@@ -150,13 +167,19 @@ def first_fit(prompt: Array, prompt_length: Array, length: Array, width: int) ->
     return placed
 
 
-def pack(rollout: Rollout, width: int, whole_groups: bool) -> Packing:
+def pack(
+    rollout: Rollout, width: int, whole_groups: bool, others: Prompts | None = None
+) -> Packing:
     """Decide where each of the rollout's responses goes, in rows of `width` columns.
 
     A row must have room for a prompt and one response. With `whole_groups`, a group is never split
-    between rows, so a row must have room for a prompt and all its responses.
+    between rows, so a row must have room for a prompt and all its responses. With `others`,
+    each prompt gets the room of the longer of its two forms, and `Packing.after` chooses one.
     """
     prompts, lengths = SplitPrompts.of(rollout.prompts), lengths_of(jnp.asarray(rollout.mask, bool))
+    if others is not None:
+        longer = jnp.maximum(prompts.lengths, SplitPrompts.of(others).lengths)
+        prompts = prompts._replace(lengths=longer)
     count, group = lengths.shape
     numbers = jnp.arange(count)
     members = jnp.argsort(-lengths, axis=-1)

@@ -64,29 +64,39 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
     return _logits(hidden, head, exact_head), change.astype(jnp.float32)
 
 
-def _scores(network: Network, hidden: Array, tokens: Array) -> Scores:
-    """The scores of `tokens` `[rows, N]`, given the `hidden` state that each was drawn from.
-
-    The positions are taken in chunks whose logits fit in `network.logits_bytes` on each device.
-    """
+def heads(network: Network, rows: int) -> tuple[Array, Array]:
+    """The `head` and the `exact_head` that `_logits` takes, for so many rows of hidden states."""
     sizes, head = layout.sizes(), network.run(output_weights)
     if not sizes:
-        exact_head = network.run(output_weights, jnp.float32)
-    elif len(hidden) == layout.batch_shards(sizes):
-        # Give each device's row its own copy of the head. The devices then add their gradients
-        # together only once, after the last chunk, and send them in the decoder's dtype.
-        copies = layout.by_prompt(jnp.broadcast_to(head, (len(hidden), *head.shape)), "tensor")
-        exact_head = copies.astype(jnp.float32)
-    else:
-        exact_head = head.astype(jnp.float32)
+        return head, network.run(output_weights, jnp.float32)
+    if rows != layout.batch_shards(sizes):
+        return head, head.astype(jnp.float32)
+    # Give each device's row its own copy of the head. The devices then add their gradients
+    # together only once, after the last chunk, and send them in the decoder's dtype.
+    copies = layout.by_prompt(jnp.broadcast_to(head, (rows, *head.shape)), "tensor")
+    return head, copies.astype(jnp.float32)
+
+
+def tempered_logits(network: Network, hidden: Array, head: Array, exact_head: Array) -> Array:
+    """The logits `[rows, N, V]` that tokens are drawn from. The tensor axis splits V."""
+    return network.temper(layout.by_prompt(_logits(hidden, head, exact_head), None, "tensor"))
+
+
+def positions_at_once(network: Network, rows: int, logits_each: int) -> int:
+    """How many positions of each row have logits that fit in `network.logits_bytes` on a device."""
+    sizes = layout.sizes()
+    devices = layout.batch_shards(sizes) * sizes.get("tensor", 1)
+    return max(1, int(network.logits_bytes * devices // (4 * rows * logits_each)))
+
+
+def _scores(network: Network, hidden: Array, tokens: Array) -> Scores:
+    """The scores of `tokens` `[rows, N]`, given the `hidden` state that each was drawn from."""
+    head, exact_head = heads(network, len(hidden))
 
     def of_chunk(states: Array, chosen: Array) -> Scores:
-        spread = layout.by_prompt(_logits(states, head, exact_head), None, "tensor")
-        return categorical_scores(network.temper(spread), chosen)
+        return categorical_scores(tempered_logits(network, states, head, exact_head), chosen)
 
-    devices = layout.batch_shards(sizes) * sizes.get("tensor", 1)
-    at_once = network.logits_bytes * devices // (4 * len(hidden) * len(head))
-    return in_chunks(of_chunk, hidden, tokens, max(1, int(at_once)))
+    return in_chunks(of_chunk, hidden, tokens, positions_at_once(network, len(hidden), len(head)))
 
 
 def packed_states(network: Network, packed: PackedRows, longest: int) -> Array:

@@ -12,10 +12,12 @@ from jax import Array
 from jaxrl_llm import _by_name
 from jaxrl_llm._stats import Number, global_norm
 from jaxrl_llm.losses import Loss, algebra, truncated_importance
+from jaxrl_llm.losses.algebra import Summed
 from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.step.distributions import Distributions, without_teacher_prompts
 from jaxrl_llm.step.metrics import Metrics, of_tallies
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs, fold
 from jaxrl_llm.step.sizes import Sizes, ceil_div
@@ -59,6 +61,7 @@ class Objective:
         importance_cap: If set, correct for tokens that older weights drew, without a separate pass
             for `old_logp`. In a step's only update, the network's own log-probs are `old_logp`.
             Each token's loss is multiplied by its importance weight, truncated at this cap.
+        distributions: If any term names logits, this runs the networks in place of `forward`.
     """
 
     loss: Loss
@@ -70,6 +73,7 @@ class Objective:
     recorded: Callable[[Batch], Outputs | None] = lambda batch: None
     watch: Callable[[Outputs, Batch, Array], dict[str, Tally]] = lambda *seen: {}
     importance_cap: Number | None = None
+    distributions: Distributions | None = None
 
     def descend(
         self,
@@ -116,15 +120,32 @@ class Objective:
         length = self.policy.max_new_tokens
         return self.loss.weights(batch.rollout.mask, norm_length=length, **batch.inputs)
 
-    def _evaluate(
+    def _corrected(
         self, weights: Sequence[Array], mask: Array, inputs: dict[str, Array]
-    ) -> tuple[Array, dict[str, Tally]]:
-        """The loss on the tokens in `mask`, and the terms' metrics."""
+    ) -> tuple[Sequence[Array], Array, dict[str, Array]]:
+        """The same three, with any importance weights applied."""
         if self.importance_cap is not None:
             inputs = inputs | {"old_logp": jax.lax.stop_gradient(inputs["logp"])}
             factor = _by_name.call(truncated_importance(self.importance_cap), inputs)
             weights = [jnp.where(mask, factor * weight, 0) for weight in weights]
-        return algebra.evaluate(self.loss, weights, mask, inputs, self.shared)
+        return weights, mask, inputs
+
+    def _evaluate(
+        self,
+        weights: Sequence[Array],
+        mask: Array,
+        inputs: dict[str, Array],
+        known: dict[int, Summed],
+    ) -> Summed:
+        """The loss on the tokens in `mask`, and the terms' metrics. `known` terms are not run."""
+        given = self._corrected(weights, mask, inputs)
+        return algebra.evaluate(self.loss, *given, self.shared, known)
+
+    def _of_distributions(
+        self, weights: Sequence[Array], mask: Array, inputs: dict[str, Array]
+    ) -> dict[int, Summed]:
+        given = self._corrected(weights, mask, inputs)
+        return algebra.of_distributions(self.loss, *given, self.shared)
 
     def gradient(
         self,
@@ -140,30 +161,45 @@ class Objective:
         then not run at all and the gradient is 0.
         """
 
-        def loss_of(params: Any, part: MicroBatch) -> tuple[Array, Outputs]:
-            outputs, (inputs, weights) = self.forward(params, part), part.inputs
-            return self._evaluate(weights, part.rollout.mask, outputs | inputs)[0], outputs
+        whole, weights = self.distributions, weights or self.weights(batch)
+        rollout, (inputs, teacher_prompts) = batch.rollout, without_teacher_prompts(batch)
+        # The terms that name logits cannot be run again afterwards, so their results are summed.
+        zeros = whole.zeros(self._of_distributions, weights, rollout, inputs) if whole else {}
 
         def accumulate(total: Any, part: MicroBatch) -> tuple[Any, Outputs]:
-            grads, outputs = jax.grad(loss_of, has_aux=True)(params, part)
-            return layout.as_weights(optax.tree.add(total, grads)), outputs
+            inputs, weights = part.inputs
 
-        (rollout, inputs), weights = batch, weights or self.weights(batch)
+            def of_outputs(outputs: Outputs) -> Array:
+                return self._evaluate(weights, part.rollout.mask, outputs | inputs, zeros)[0]
+
+            def loss_of(params: Any) -> tuple[Array, Outputs]:
+                outputs = self.forward(params, part)
+                return of_outputs(outputs), outputs
+
+            if whole:
+                grads, sums, outputs = whole.gradient(
+                    params, part, of_outputs, self._of_distributions, zeros
+                )
+            else:
+                (grads, outputs), sums = jax.grad(loss_of, has_aux=True)(params), {}
+            return layout.as_weights(optax.tree.add(total, (grads, sums))), outputs
+
         run, recorded = rollout.mask, self.recorded(batch)
         if recorded:
             run &= algebra.has_gradient(self.loss, weights, inputs) & wanted
-        grads, outputs, fill = fold(
+        (grads, known), outputs, fill = fold(
             accumulate,
-            optax.tree.zeros_like(params),
-            self.outputs,
-            self.policy,
+            (optax.tree.zeros_like(params), zeros),
+            whole.outputs if whole else self.outputs,
+            whole.least_packed if whole else self.policy,
             Batch(rollout._replace(mask=run), (inputs, weights)),
             self.sizes,
-            whole_groups=algebra.is_pairwise(self.loss) or self.sizes.whole_groups,
+            algebra.is_pairwise(self.loss) or self.sizes.whole_groups,
+            teacher_prompts,
         )
         if recorded:
-            outputs = optax.tree.where(run, outputs, recorded)
-        loss, tallies = self._evaluate(weights, rollout.mask, outputs | inputs)
+            outputs |= optax.tree.where(run, {name: outputs[name] for name in recorded}, recorded)
+        loss, tallies = self._evaluate(weights, rollout.mask, outputs | inputs, known)
         if fill is not None:
             tallies["usage/micro_batch_fill"] = Tally(*fill)
         return grads, loss, tallies | self.watch(outputs, batch, run)

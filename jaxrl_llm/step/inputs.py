@@ -32,6 +32,9 @@ def reads(name: str) -> Callable[[Setup, Experience], bool]:
 
 
 def has_teacher(setup: Setup, experience: Experience) -> bool:
+    """Whether a teacher needs a pass of its own. For its logits, it runs within the update."""
+    if "teacher_logits" in setup.needs.inputs:
+        return "teacher_logp" in setup.needs.inputs
     return setup.teacher is not None or bool(setup.method.teacher_sees)
 
 
@@ -85,6 +88,12 @@ def teacher_of(setup: Setup, state: State) -> Policy:
     return (
         reference_of(setup, state) if setup.method.teacher_is_reference else current(setup, state)
     )
+
+
+def frozen_models(setup: Setup, state: State) -> dict[str, Policy]:
+    """The models that the update runs beside the policy, by the input that holds their logits."""
+    models = {"ref_logits": reference_of, "teacher_logits": teacher_of}
+    return {name: of(setup, state) for name, of in models.items() if name in setup.needs.inputs}
 
 
 def add_reference(

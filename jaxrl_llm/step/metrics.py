@@ -35,6 +35,8 @@ def of_minibatch(setup: Setup, outputs: Outputs, batch: Batch, scored: Array) ->
         for name, other in (("kl_reference", "ref_logp"), ("kl_teacher", "teacher_logp")):
             if other in batch.inputs:
                 tallies[name] = Tally.of(k3(logp, batch.inputs[other]), mask)
+            elif other in outputs:  # from the logits that a term named
+                tallies[name] = Tally.of(k3(logp, outputs[other]), scored)
     if setup.method.offline or setup.needs.pairs:
         name, fit = pairs.fit(setup, logp, batch)
         tallies[name] = Tally.of(fit, ~jnp.isnan(fit))

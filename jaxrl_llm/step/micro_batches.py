@@ -16,13 +16,15 @@ from jax import Array
 from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import Policy, running
-from jaxrl_llm.rollout import Rollout, Scores
+from jaxrl_llm.rollout import Prompts, Rollout, Scores
+from jaxrl_llm.sampling.network import Network
 from jaxrl_llm.sampling.packing import PackedRows, pack
 from jaxrl_llm.sampling.score import packed_scores, packed_states
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
 T = TypeVar("T")
 Outputs = dict[str, Array]  # each [P, G, T]
+_Rows = tuple[PackedRows, PackedRows | None]  # after the policy's prompts, and after a teacher's
 
 
 class Batch(NamedTuple):
@@ -54,35 +56,46 @@ class MicroBatch(NamedTuple):
         inputs: The batch's inputs, in the same shape.
         packed: The same responses as packed rows, or None for a policy that is run on the grid.
         device_bytes: One device's memory, which decides how much the backward pass recomputes.
+        informed: The rollout and the rows with a teacher's prompts, if it has its own. Each
+            response has the same columns there as in `packed`.
     """
 
     rollout: Rollout
     inputs: Any
     packed: PackedRows | None = None
     device_bytes: float | None = None
+    informed: tuple[Rollout, PackedRows | None] | None = None
 
     @property
-    def _longest(self) -> int:
+    def longest(self) -> int:
         """The most tokens that the network reads for one prompt and one of its responses."""
         return self.rollout.prompts.tokens.shape[1] - 1 + self.rollout.tokens.shape[2]
+
+    @property
+    def for_teacher(self) -> "MicroBatch":
+        if self.informed is None:
+            return self
+        return self._replace(rollout=self.informed[0], packed=self.informed[1])
+
+    def network(self, policy: Any, headless: bool = False) -> Network:
+        """The network that runs `policy` on the packed rows."""
+        assert self.packed is not None
+        tokens = self.packed.tokens.size
+        return running.network(policy, tokens, headless=headless, device_bytes=self.device_bytes)
 
     def scores(self, policy: Any) -> Scores:
         """The log-probs and entropies `[P, G, T]` of these responses under `policy`."""
         if self.packed is None:
             scores: Scores = policy.score(self.rollout)
             return scores
-        network = running.network(policy, self.packed.tokens.size, device_bytes=self.device_bytes)
-        scores = packed_scores(network, self.packed, self._longest)
+        scores = packed_scores(self.network(policy), self.packed, self.longest)
         return Scores(*(self.packed.to_grid(x, self.rollout.mask.shape) for x in scores))
 
     def from_states(self, policy: Any, head: Callable[[Array], Array]) -> Array:
         """Apply `head` to the hidden state before each token, giving `[P, G, T]`, as for values."""
         if self.packed is None:
             return head(policy.states(self.rollout))
-        network = running.network(
-            policy, self.packed.tokens.size, headless=True, device_bytes=self.device_bytes
-        )
-        values = head(packed_states(network, self.packed, self._longest))
+        values = head(packed_states(self.network(policy, headless=True), self.packed, self.longest))
         return self.packed.to_grid(values, self.rollout.mask.shape)
 
 
@@ -94,6 +107,7 @@ def fold(
     batch: Batch,
     sizes: Sizes,
     whole_groups: bool = False,
+    teacher_prompts: Prompts | None = None,
 ) -> tuple[T, Outputs, Array | None]:
     """Call `total, outputs = function(total, micro_batch)` on each micro-batch in turn.
 
@@ -105,6 +119,7 @@ def fold(
         batch: What to cut into micro-batches. Masked responses are left out where possible.
         sizes: The size of a micro-batch, and the devices that share it.
         whole_groups: Keep the responses to a prompt in one micro-batch, as a loss on pairs needs.
+        teacher_prompts: Other prompts, after which `function` also reads the responses.
 
     Returns:
         The final total, the named outputs for the whole batch, and how full the packed rows were.
@@ -112,28 +127,44 @@ def fold(
             packing.
     """
     if not running.packs(policy):
-        return *_fold_grid(function, total, names, batch, sizes, whole_groups), None
+        return *_fold_grid(
+            function, total, names, batch, sizes, whole_groups, teacher_prompts
+        ), None
     rollout, devices = batch.rollout, sizes.data_shards
-    width = sizes.row_length(rollout.prompts.tokens.shape[1], rollout.mask.shape, whole_groups)
-    packing = pack(rollout, width, whole_groups)
+    width = sizes.row_length(_widest(rollout, teacher_prompts), rollout.mask.shape, whole_groups)
+    packing = pack(rollout, width, whole_groups, teacher_prompts)
 
-    def add(carry: tuple[T, Outputs], packed: PackedRows) -> tuple[T, Outputs]:
-        packed = layout.by_prompt(packed)
+    def rows(i: Array) -> _Rows:
+        if teacher_prompts is None:
+            return packing.take(i * devices, devices, width), None
+        own, informed = packing.after(rollout.prompts), packing.after(teacher_prompts)
+        return own.take(i * devices, devices, width), informed.take(i * devices, devices, width)
+
+    def add(carry: tuple[T, Outputs], both: _Rows) -> tuple[T, Outputs]:
+        packed, informed = layout.by_prompt(both)
         mask = packed.to_grid(jnp.ones_like(packed.places), rollout.mask.shape) > 0
         part = MicroBatch(rollout._replace(mask=mask), batch.inputs, packed, sizes.device_bytes)
-        total, outputs = function(carry[0], part)
+        total, outputs = function(carry[0], _informed(part, teacher_prompts, informed))
         return total, {name: jnp.where(mask, outputs[name], x) for name, x in carry[1].items()}
 
     count = -(-packing.rows // devices)
     start = total, {name: jnp.zeros(rollout.mask.shape) for name in names}
-    total, outputs = _sum_over(
-        count, lambda i: packing.take(i * devices, devices, width), add, start
-    )
+    total, outputs = _sum_over(count, rows, add, start)
     return total, outputs, jnp.stack([packing.tokens, count * devices * width]).astype(float)
 
 
+def _widest(rollout: Rollout, others: Prompts | None) -> int:
+    return max(x.tokens.shape[1] for x in (rollout.prompts, others or rollout.prompts))
+
+
+def _informed(part: MicroBatch, prompts: Prompts | None, rows: PackedRows | None) -> MicroBatch:
+    if prompts is None:
+        return part
+    return part._replace(informed=(part.rollout._replace(prompts=prompts), rows))
+
+
 def _sum_over(
-    count: Array, rows: Callable[[Array], PackedRows], add: Callable[[T, PackedRows], T], zeros: T
+    count: Array, rows: Callable[[Array], _Rows], add: Callable[[T, _Rows], T], zeros: T
 ) -> T:
     """Run `add` on `count` micro-batches, of which `rows(i)` builds number `i`.
 
@@ -141,7 +172,7 @@ def _sum_over(
     Gradients therefore cross that axis once for each update, and not for each micro-batch.
     """
 
-    def loop(add: Callable[[T, PackedRows], T], start: T) -> T:
+    def loop(add: Callable[[T, _Rows], T], start: T) -> T:
         with jax.named_scope("micro_batches"):
             end: T = jax.lax.fori_loop(0, most_in_lanes(count), lambda i, x: add(x, rows(i)), start)
         return end
@@ -150,7 +181,7 @@ def _sum_over(
     if replicas == 1:
         return loop(add, zeros)
 
-    def add_on_each(sums: T, packed: PackedRows) -> T:
+    def add_on_each(sums: T, packed: _Rows) -> T:
         shares = jax.tree.map(lambda x: x.reshape(replicas, -1, x.shape[-1]), packed)
         after: T = layout.on_each_replica(add)(sums, shares)
         return after
@@ -179,17 +210,21 @@ def _fold_grid(
     batch: Batch,
     sizes: Sizes,
     whole_groups: bool,
+    teacher_prompts: Prompts | None,
 ) -> tuple[T, Outputs]:
     """`fold` for a policy that is not packed. A micro-batch that is all masked is skipped."""
     shape, devices = batch.rollout.mask.shape, sizes.data_shards
-    at_once, responses = sizes.grid(batch.rollout.prompts.tokens.shape[1], shape, whole_groups)
+    at_once, responses = sizes.grid(_widest(batch.rollout, teacher_prompts), shape, whole_groups)
     rows = _in_rows(batch, responses)
+    informed = jax.tree.map(lambda x: jnp.repeat(x, shape[1] // responses, 0), teacher_prompts)
+    rows = rows._replace(inputs=(rows.inputs, informed))
     count = ceil_div(len(rows.rollout.mask), at_once * devices)
     each = ceil_div(len(rows.rollout.mask), count * devices) * devices
 
     def one(total: T, part: Batch) -> tuple[T, Outputs]:
         def run() -> tuple[T, Outputs]:
-            after, outputs = function(total, MicroBatch(*layout.by_prompt(part)))
+            rollout, (inputs, prompts) = layout.by_prompt(part)
+            after, outputs = function(total, _informed(MicroBatch(rollout, inputs), prompts, None))
             return after, {name: zeros + outputs[name] for name in names}
 
         zeros = jnp.zeros(part.rollout.mask.shape)

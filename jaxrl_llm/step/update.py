@@ -14,8 +14,9 @@ from jaxrl_llm.method import Method, corrects_in_update, loss_of
 from jaxrl_llm.rollout import Scores
 from jaxrl_llm.step import gradient_stats, hooks, metrics
 from jaxrl_llm.step.descent import Objective, minibatches
+from jaxrl_llm.step.distributions import Distributions, with_teacher_prompts
 from jaxrl_llm.step.experience import Experience
-from jaxrl_llm.step.inputs import by_name
+from jaxrl_llm.step.inputs import by_name, frozen_models
 from jaxrl_llm.step.metrics import Metrics
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs
 from jaxrl_llm.step.optimizer import learning_rate, norm_limit, optimizer
@@ -92,6 +93,8 @@ def prepare(setup: Setup, state: State, experience: Experience) -> tuple[State, 
         rollout = rollout._replace(mask=rollout.mask & rollout.finished[..., None])
     shared = shared_inputs(state) | {"key": state.key(Use.LOSS, state.step), "ids": inputs["ids"]}
     fixed = precomputed(loss_of(method), rollout.mask, fixed, shared)
+    if "teacher_logits" in setup.needs.inputs and experience.teacher_prompts:
+        fixed = with_teacher_prompts(fixed, experience.teacher_prompts, rollout.mask.shape[1])
     return state, Batch(rollout._replace(inputs=None), fixed)
 
 
@@ -134,6 +137,16 @@ def objective(setup: Setup, state: State) -> Objective:
 
     loss, shared = loss_of(setup.method), shared_inputs(state)
     cap = setup.method.importance_cap if corrects_in_update(setup.method) else None
+    whole = Distributions.of(loss, setup.policy, frozen_models(setup, state))
     return Objective(
-        loss, setup.policy, setup.sizes, shared, forward, Scores._fields, recorded, watch, cap
+        loss,
+        setup.policy,
+        setup.sizes,
+        shared,
+        forward,
+        Scores._fields,
+        recorded,
+        watch,
+        cap,
+        whole,
     )
