@@ -27,7 +27,7 @@ ORIGINAL = "_original"
 """A row's entry for its source's columns that were renamed or rewritten, as they were."""
 RAW = "_raw"
 """A row's entry that asks for a user's function to get those in place of the rewritten ones."""
-BOOKKEEPING = ("_row", "_turn_lengths", ORIGINAL, RAW)
+BOOKKEEPING = ("_row", "_data_source", "_turn_lengths", ORIGINAL, RAW)
 OF_EPISODES = ("environments", "environment_reward")
 """What a reward may also name if the task has tools or an environment."""
 _REWRITTEN = ("answer", "completion")  # a row lacks these where the source's were not usable

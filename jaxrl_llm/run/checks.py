@@ -257,7 +257,8 @@ def idle_parts(setup: Setup, steps: int) -> list[str]:
         )
     drawn = steps * method.prompts * method.sampling_rounds
     is_quick_start = setup.reward_names == (right_sum.__name__,)
-    if isinstance(method.advantage, Stateful) and drawn <= size and not is_quick_start:
+    repeats = drawn > size or (setup.mixture and setup.mixture.shares)
+    if isinstance(method.advantage, Stateful) and not (repeats or is_quick_start):
         notes.append(
             f"Note: this run draws at most {drawn} of {size} prompts and so repeats none; the "
             "advantage's history cannot act. Train for longer or on fewer rows to study it."

@@ -15,6 +15,7 @@ from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.rollouts.text_source import TextSource
 from jaxrl_llm.run import checks
 from jaxrl_llm.run.progress import Progress
+from jaxrl_llm.step.mixture import Mixture
 from jaxrl_llm.step.setup import Needs, Setup
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.tasks import DeviceTask, TextTask, limits
@@ -101,6 +102,7 @@ class Sources:
         data = self._encoded(False, offline, paired, "thinking" in setup.needs.inputs)
         held_out = self._encoded(True, offline, paired, False)
         setup = setup.replace(num_prompts=data.size, fixed_responses=offline, ungraded=ungraded)
+        setup = setup.replace(mixture=Mixture.of(task, data.rows))
         informed = self._informed(method, data)
         if offline:
             return OfflineSource(compiler(setup, progress), data, held_out, informed)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_llm.step.experience import Experience
+from jaxrl_llm.step.mixture import TOTALS
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 
@@ -16,6 +17,7 @@ from jaxrl_llm.step.state import State
 def with_room(setup: Setup, state: State, example: Experience) -> State:
     """Give the state an empty queue for K batches like `example`. An empty place has 0 `rounds`."""
     lag = setup.method.lag
+    example = example._replace(sums={k: x for k, x in example.sums.items() if k != TOTALS})
     empty = jax.tree.map(lambda x: jnp.zeros((lag, *x.shape), x.dtype), example)
     return state._replace(pending=empty)
 

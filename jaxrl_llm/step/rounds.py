@@ -8,6 +8,7 @@ from jax import Array
 from jaxrl_llm import advantages
 from jaxrl_llm._stats import known_mean, masked_mean
 from jaxrl_llm.rollout import Rollout
+from jaxrl_llm.step import mixture
 from jaxrl_llm.step.setup import Setup
 
 Metrics: TypeAlias = dict[str, Array]
@@ -17,23 +18,29 @@ NOT_AVERAGED: dict[str, Any] = {
     "missing_rewards": jnp.add,
     "length_min": jnp.minimum,
     "length_max": jnp.maximum,
+    mixture.TOTALS: jnp.add,
 }
 _OF_KNOWN_REWARDS = ("reward", "tied_groups")
 
 
 def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
-    """The rewards and lengths of one round of sampling."""
-    lengths = rollout.mask.sum(-1)
+    """The rewards and lengths of one round of sampling. Its empty places do not count."""
+    lengths, present, total = (
+        rollout.mask.sum(-1),
+        rollout.present,
+        advantages.total(rollout.rewards),
+    )
     metrics = {
-        "length": lengths.mean(),
-        "length_min": lengths.min(),
+        "length": lengths.mean(where=present),
+        "length_min": lengths.min(where=present, initial=lengths.max()),
         "length_max": lengths.max(),
-        "truncated": 1 - rollout.finished.mean(),
-        "missing_rewards": jnp.isnan(rollout.rewards).sum(),
+        "truncated": 1 - rollout.finished.mean(where=present),
+        "missing_rewards": (jnp.isnan(rollout.rewards) & present[..., None]).sum(),
     }
+    if setup.mixture:
+        metrics[mixture.TOTALS] = setup.mixture.totals(rollout.prompts.ids, present, lengths, total)
     if setup.fixed_responses or setup.ungraded:
         return metrics
-    total = advantages.total(rollout.rewards)
     metrics["reward"] = known_mean(total)
     if total.shape[1] > 1:
         has_none = jnp.isnan(total).all(-1)

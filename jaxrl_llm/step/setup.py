@@ -15,6 +15,7 @@ from jaxrl_llm.method import Method, inputs_read
 from jaxrl_llm.models import frozen
 from jaxrl_llm.named_inputs import BY_TOP_TOKEN, INPUTS, OF_REFERENCE, of_shape
 from jaxrl_llm.policies import Policy, running
+from jaxrl_llm.step.mixture import Mixture
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.tasks import DeviceTask
 
@@ -85,6 +86,7 @@ class Setup(struct.PyTreeNode, kw_only=True):
     teacher: Policy | None = None
     # The data's numeric columns that the method names, each `[N, ...]` for its N prompts.
     columns: dict[str, Any] = struct.field(default_factory=dict)
+    mixture: Mixture | None = None  # if the prompts come from several sources
     sizes: Sizes = _static(default=Sizes())
     num_prompts: int = _static(default=1)  # in the whole data set
     reward_names: tuple[str, ...] = _static(default=())

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from operator import itemgetter
@@ -115,7 +116,10 @@ def _train(
 
     metrics = record.metrics()
     if record.held_out:
-        metrics["held_out"] = np.array(record.held_out[-1]["reward"])
+        last = record.held_out[-1]
+        metrics["held_out"] = np.array(last["reward"])
+        for name in filter(partial(re.fullmatch, "source/.*/reward"), last):
+            metrics[f"held_out/{name}"] = np.array(last[name])
     finite = [np.isfinite(x).reshape(len(lanes), -1).all(1) for x in jax.tree.leaves(params)]
     skipped = metrics["skipped_updates"] + metrics.get("critic/skipped_updates", 0)
     broken = (skipped > 0) | ~np.isfinite(metrics["loss"])
