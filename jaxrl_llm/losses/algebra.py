@@ -268,7 +268,8 @@ def per_token(
     For whole distributions it may name `logits`, `ref_logits` and `teacher_logits`. Each is
     `[..., V]` over the V tokens of the policy's tokenizer, and is divided by the temperature. Such
     a function is run on some positions at a time, which may be of any responses and in any order.
-    So it must treat each position alone, and not sum over a response's tokens.
+    So it must treat each position alone, and not sum over a response's tokens. It is first tried on
+    a made-up vocabulary, so it should take V from the shape of the logits.
 
     The function sees one micro-batch at a time, so it must not compare responses with each other.
     Use `Loss.with_inputs` for a statistic of the whole batch.

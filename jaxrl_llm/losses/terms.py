@@ -203,3 +203,21 @@ class Term(NamedTuple):
             metric, where = metric if isinstance(metric, tuple) else (metric, True)
             tallies[prefix + name] = Tally.of(metric, counted & where)
         return jnp.where(mask, values[..., None, None] if self.pairwise else values, 0), tallies
+
+
+def mixes_positions(term: Term, inputs: Mapping[str, Array], shared: Mapping[str, Any]) -> Array:
+    """Whether the term's values change when it is given a few scattered positions at a time.
+
+    `inputs` are those of a whole batch `[P, G, T]`, as `masked` gives them.
+    """
+
+    def scattered(x: Array) -> Array:
+        """A chunk for each of the G T positions in a group, with that one from every group."""
+        return jax.lax.collapse(x, 1, 3).swapaxes(0, 1)
+
+    whole, chunks = term.evaluate(inputs, shared)[0], jax.tree.map(scattered, dict(inputs))
+    try:
+        cut = jax.vmap(lambda chunk: term.evaluate(chunk, shared)[0])(chunks)
+    except (IndexError, TypeError, ValueError):  # it needs an axis that a chunk lacks
+        return jnp.array(True)
+    return ~jnp.allclose(scattered(whole), cut, 1e-3, 1e-5, equal_nan=True)

@@ -54,7 +54,7 @@ def train_policy(
     if "advantages" in batch.inputs:
         inputs["advantages"] = response_means(batch.inputs["advantages"], inputs["mask"])
         experience = experience.with_inputs(advantages=batch.inputs["advantages"])  # for the log
-    logged |= metrics.diagnostics(setup, rewards, inputs, batch, experience)
+    logged = metrics.diagnostics(setup, rewards, inputs, batch, experience) | logged
 
     state = state._replace(params=params, optimizer=moments)
     inputs |= {"rewards": rewards, "metrics": logged}
