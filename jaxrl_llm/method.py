@@ -18,7 +18,7 @@ from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.losses import Loss, distill, truncated_importance
 from jaxrl_llm.losses.algebra import active_terms, is_pairwise, rescaled
 from jaxrl_llm.losses.terms import Term
-from jaxrl_llm.named_inputs import INPUTS
+from jaxrl_llm.named_inputs import BY_VOCABULARY, INPUTS, of_shape
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.variable import Variable
 
@@ -204,6 +204,13 @@ class Method:
         require(
             self.critic or self.collect or "values" not in inputs_read(self),
             "This method reads values, so it needs a critic: Method(..., critic=Critic()).",
+        )
+        outside = _read_outside_loss(self) | (self.critic.loss.inputs if self.critic else set())
+        require(
+            not (named := " and ".join(sorted(outside & of_shape(BY_VOCABULARY)))),
+            f"Only a term of the method's loss can name {named}, since logits exist for only some "
+            "positions at a time. An advantage or a hook can name old_entropy, top_logp, ref_logp "
+            "or teacher_logp.",
         )
         for name in COUNTS:
             count, least = getattr(self, name), 0 if name in _FROM_ZERO else 1

@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.critic import Critic
+from jaxrl_llm.errors import require
 from jaxrl_llm.losses import algebra
-from jaxrl_llm.losses.terms import Term, masked
+from jaxrl_llm.losses.terms import Term, masked, mixes_positions
 from jaxrl_llm.method import Method, loss_of
 from jaxrl_llm.named_inputs import OF_TEACHER
 from jaxrl_llm.policies import Policy
@@ -32,10 +33,10 @@ class _StandIn(Policy, kw_only=True):
 
     @property
     def vocabulary(self) -> int:
-        return 5
+        return 256  # enough for a term that takes the likeliest few
 
     def token_logits(self, rollout: Rollout) -> Array:
-        return (rollout.logp * self.params)[..., None] * jnp.arange(self.vocabulary)
+        return (rollout.logp * self.params)[..., None] * _made_up(self.vocabulary)
 
     def states(self, rollout: Rollout) -> Array:
         return self.score(rollout).logp[..., None]
@@ -181,7 +182,8 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
     """The user's loss terms whose value on one response depends on others, by name.
 
     For each, those others are in the same "group", or anywhere in the "batch". It is "unknown" if
-    the method's numbers are being traced. Built-in terms never do this and are not tried.
+    the method's numbers are being traced. Built-in terms never do this and are not tried. A
+    term that names logits is refused if its value at one position depends on any other.
     """
     terms = [x for x in algebra.active_terms(method.loss) if user_code.sources(x.function)]
 
@@ -195,12 +197,17 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
         def differs(term: Term, rows: tuple[int, int]) -> Array:
             """Whether the term changes when it sees only so many prompts and responses."""
             whole = term.evaluate(clean, shared)[0]
-            parts = jax.tree.map(lambda x: x.reshape(-1, *rows, x.shape[-1]), clean)
+            parts = jax.tree.map(lambda x: x.reshape(-1, *rows, *x.shape[2:]), clean)
             cut = jax.lax.map(lambda part: term.evaluate(part, shared)[0], parts)
             return ~jnp.allclose(whole, cut.reshape(whole.shape), 1e-3, 1e-5, equal_nan=True)
 
         group = rollout.mask.shape[1]
-        return [[differs(x, (1, group)), differs(x, (1, 2 if x.pairwise else 1))] for x in terms]
+        return [
+            [mixes_positions(x, clean, shared)] * 2
+            if x.distributions
+            else [differs(x, (1, group)), differs(x, (1, 2 if x.pairwise else 1))]
+            for x in terms
+        ]
 
     if not terms:
         return {}
@@ -211,6 +218,13 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
         if isinstance(across_groups, jax.core.Tracer):  # under the user's own vmap of a number
             found[_by_name.name_of(term.function)] = "unknown"
         elif across_groups or within_group:
+            require(
+                not term.distributions,
+                f"The loss term {_by_name.name_of(term.function)} names logits and mixes "
+                "positions, as a sum, a mean or a cumsum over tokens does. Such a term sees only "
+                "some positions at a time, so it may reduce only the last axis of the logits. Put "
+                "the rest in a term of its own, in with_inputs, or in the aggregation.",
+            )
             found[_by_name.name_of(term.function)] = "batch" if across_groups else "group"
     return found
 
