@@ -341,6 +341,11 @@ def rescaled(loss: Loss, scales: Iterable[Number]) -> Loss:
     return Loss(tuple(t if is_zero(t.scale) else t._replace(scale=next(own)) for t in loss._terms))
 
 
+def with_terms(loss: Loss, change: Callable[[Term], Term]) -> Loss:
+    """Return `loss` with `change(term)` in place of each of its terms."""
+    return Loss(tuple(map(change, loss._terms)))
+
+
 def precomputed(
     loss: Loss, mask: ArrayLike, inputs: Mapping[str, Any], shared: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
