@@ -24,12 +24,13 @@ from jaxrl_llm.losses.aggregation import (
     token_mean,
 )
 from jaxrl_llm.losses.algebra import Loss, per_pair, per_token
+from jaxrl_llm.losses.divergences import distill, exact_kl, jsd
 from jaxrl_llm.losses.preferences import bvpo, dpo, optimal_alpha, simpo, supervised
 from jaxrl_llm.losses.regularisers import entropy, k1, k2, k3, kl
+from jaxrl_llm.losses.sampler_corrections import score_centred, truncated_softmax
 from jaxrl_llm.losses.surrogates import (
     cispo,
     clipped,
-    distill,
     dppo,
     gmpo,
     gspo,
@@ -50,8 +51,10 @@ __all__ = [
     "dpo",
     "dppo",
     "entropy",
+    "exact_kl",
     "gmpo",
     "gspo",
+    "jsd",
     "k1",
     "k2",
     "k3",
@@ -63,6 +66,7 @@ __all__ = [
     "policy_gradient",
     "ratio",
     "sapo",
+    "score_centred",
     "seq_mean_token_mean",
     "seq_mean_token_sum",
     "seq_mean_token_sum_norm",
@@ -72,5 +76,6 @@ __all__ = [
     "token_mean",
     "top_entropy",
     "truncated_importance",
+    "truncated_softmax",
     "value",
 ]

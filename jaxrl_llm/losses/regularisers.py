@@ -9,6 +9,7 @@ from jaxrl_llm.clipping import MAX_LOG_RATIO
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Aggregation
 from jaxrl_llm.losses.algebra import Loss, per_token
+from jaxrl_llm.losses.divergences import exact_kl
 from jaxrl_llm.losses.surrogates import ratio
 
 
@@ -88,10 +89,11 @@ def kl(
     *,
     corrected: bool = False,
 ) -> Loss:
-    """A loss term that estimates KL(policy, reference) at each token.
+    """A loss term that estimates KL(policy, reference) at each token, or computes it exactly.
 
     Args:
-        estimator: "k1", "k2" or "k3", or your own function of `logp` and `ref_logp`.
+        estimator: "k1", "k2" or "k3", or your own function of `logp` and `ref_logp`. "exact" is
+            `exact_kl`, the sum over the whole vocabulary.
         aggregation: The function that gives each token its weight. By default it is that of the
             loss that this one is added to, or else `token_mean`.
         corrected: Whether to multiply the estimate by the ratio `r = exp(logp - old_logp)`, with
@@ -101,7 +103,8 @@ def kl(
 
     Returns:
         A `Loss` that reads `logp` and `ref_logp`, and `old_logp` if it is corrected. Each is
-            `[..., T]` for responses padded to T tokens.
+            `[..., T]` for responses padded to T tokens. The exact one reads `logits` and
+            `ref_logits` instead.
 
     Examples:
         This is the mean of k3's values, 0.368 and 0.718.
@@ -110,10 +113,13 @@ def kl(
         >>> print(losses.kl()(logp=logp, ref_logp=ref_logp, mask=jnp.ones(2, bool)))
         0.543
     """
+    if estimator == "exact":
+        require(not corrected, "The exact KL needs no correction. Remove corrected=True.")
+        return per_token(exact_kl, aggregation)
     known = {"k1": k1, "k2": k2, "k3": k3}
     require(
         callable(estimator) or estimator in known,
-        f"The KL estimator must be k1, k2 or k3, not {estimator!r}.",
+        f"The KL estimator must be k1, k2, k3 or exact, not {estimator!r}.",
     )
     function = estimator if callable(estimator) else known[estimator]
     if corrected and function is k3:

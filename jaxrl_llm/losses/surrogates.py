@@ -349,33 +349,3 @@ def gmpo(
         return -advantages * s, _clip_metrics(outside, old_logp)
 
     return _surrogate(term, aggregation)
-
-
-def distill(aggregation: Aggregation | None = None) -> Loss:
-    """The loss of on-policy distillation, in which a teacher grades each sampled token.
-
-        loss = (sampler_logp - teacher_logp) * exp(logp - sampler_logp)
-
-    This is a policy-gradient loss with the advantage `teacher_logp - sampler_logp` and no clipping.
-    While the policy is still the one that sampled, the expected gradient is that of KL(policy,
-    teacher) at each sampled prefix.
-
-    Args:
-        aggregation: The function that gives each token its weight. By default it is that of the
-            loss that this one is added to, or else `token_mean`.
-
-    Returns:
-        A `Loss` that reads `logp`, `sampler_logp` and `teacher_logp`, each `[..., T]` for responses
-            padded to T tokens.
-
-    Examples:
-        >>> logp, teacher_logp = jnp.array([-1.0, -1]), jnp.array([-2.0, -0.5])
-        >>> loss, mask = losses.distill(), jnp.ones(2, bool)
-        >>> print(loss(logp=logp, sampler_logp=logp, teacher_logp=teacher_logp, mask=mask))
-        0.25
-    """
-
-    def term(logp: Array, sampler_logp: Array, teacher_logp: Array) -> Array:
-        return (sampler_logp - teacher_logp) * ratio(logp, sampler_logp)
-
-    return per_token(term, aggregation)

@@ -216,7 +216,7 @@ def grpo(
         eps_low: The lower bound on the probability ratio is `1 - eps_low`.
         eps_high: The upper bound on the probability ratio is `1 + eps_high`.
         kl_coef: The weight of the KL term in the loss. At 0 the reference policy is not run.
-        kl_estimator: "k1", "k2" or "k3", as in `losses.kl`.
+        kl_estimator: "k1", "k2", "k3" or "exact", as in `losses.kl`.
         dual_clip: The largest ratio that counts for a token with a negative advantage, or None for
             no limit.
         aggregation: The name of an aggregation in `losses`, to replace the paper's
@@ -607,12 +607,19 @@ def reinforce_pp_baseline(*, eps_low: Number = 0.2, eps_high: Number = 0.2) -> M
 
 
 @paper
-def distill() -> Method:
+def distill(*, divergence: str | None = None, beta: Number | None = None) -> Method:
     """On-policy distillation, in which a teacher grades each token that the policy samples.
 
-    The loss is `losses.distill`. The run needs a teacher, and does not need a reward.
+    The loss is `losses.distill`. The run needs a teacher, and does not need a reward. With a
+    `divergence` and `offline=True`, it trains on the data's own responses.
+
+    Args:
+        divergence: "forward_kl", "reverse_kl" or "jsd", to match the teacher's whole distribution
+            at each position. None uses only the sampled token, unless `beta` is given.
+        beta: The teacher's share in `losses.jsd`, by default 0.5. Giving it chooses that
+            divergence. At 0 it is the forward KL, and at 1 the reverse.
 
     Returns:
         A `Method` that samples 4 responses to each of 8 prompts.
     """
-    return Method(None, losses.distill(), prompts=8, group=4)
+    return Method(None, losses.distill(divergence=divergence, beta=beta), prompts=8, group=4)

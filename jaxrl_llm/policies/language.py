@@ -157,18 +157,19 @@ class LanguageModel(Policy, kw_only=True):
     def token_logits(self, rollout: Rollout) -> Array:
         """Compute the logits from which each of a rollout's tokens is drawn, all at once.
 
-        They are divided by the `temperature`, and are -1e30 for ids that the tokenizer lacks. The
-        result is large. The trainer never makes it, but gives a loss some positions at a time.
+        They are divided by the `temperature`. The result is large, so the trainer never makes it,
+        and gives a loss some positions at a time.
 
         Args:
             rollout: Prompts and their responses, with tokens `[P, G, T]`.
 
         Returns:
-            A float32 array `[P, G, T, config.vocab_size]`.
+            A float32 array `[P, G, T, vocabulary]`.
         """
         with running.tracing(self):
             network = running.network(self, _positions(rollout))
-            return network.temper(logits(states(network, rollout), network.run(output_weights)))
+            whole = logits(states(network, rollout), network.run(output_weights))
+            return network.temper(whole[..., : self.vocabulary])
 
     @running.built_in
     def states(self, rollout: Rollout) -> Array:

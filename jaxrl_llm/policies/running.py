@@ -160,8 +160,8 @@ def has_slots(policy: Policy) -> bool:
 
 
 def packs(policy: Policy) -> bool:
-    """Whether the policy uses `LanguageModel`'s `score` and `states`, so rows can be packed."""
-    return _keeps(policy, "score", "states")
+    """Whether the policy keeps `LanguageModel`'s forward passes, so that rows can be packed."""
+    return _keeps(policy, "score", "states", "token_logits")
 
 
 def matcher(policy: Runnable) -> Matcher | None:

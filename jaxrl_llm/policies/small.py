@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxrl_llm.errors import require_counts
 from jaxrl_llm.policies.base import Policy
+from jaxrl_llm.policies.filters import filtered
 from jaxrl_llm.rollout import Prompts, Rollout, Scores, until_first
 from jaxrl_llm.sampling.softmax import categorical_scores
 
@@ -48,6 +51,14 @@ class Choices(Policy, kw_only=True):
     features: Array  # [N, F]
     prior: Array  # [N, T, vocabulary]
     lengths: Array  # [N]: of every response to the prompt
+    # As in a language model, this changes which token is drawn and not its recorded log-prob.
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+
+    def __post_init__(self) -> None:
+        require_counts(top_k=self.top_k)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"top_k": self.top_k} if self.top_k else {})
 
     @property
     def vocabulary(self) -> int:
@@ -66,7 +77,8 @@ class Choices(Policy, kw_only=True):
         self, prompts: Prompts, key: Array, group: int, greedy: Array | bool = False
     ) -> Rollout:
         shape = (len(prompts.ids), group, self.max_new_tokens)
-        tokens = _pick(key, self.logits(prompts.ids)[:, None], shape, jnp.reshape(greedy, (-1, 1)))
+        left = filtered(self, self.logits(prompts.ids))
+        tokens = _pick(key, left[:, None], shape, jnp.reshape(greedy, (-1, 1)))
         mask = until_first(self.ends(prompts, tokens))
         logp = categorical_scores(self.logits(prompts.ids)[:, None], tokens).logp
         return Rollout(prompts, tokens * mask, mask, logp * mask, mask.any(-1))
