@@ -84,12 +84,15 @@ def _name_in(assignment: str) -> str:
     return assignment.partition("=")[0].strip().replace("-", "_")
 
 
-def _goes_with_old_data(name: str, sources: Sequence[str]) -> bool:
+def _goes_with_old_data(name: str, value: Any, sources: Sequence[str]) -> bool:
     """Whether to leave out an earlier flag when `sources` replace the data that it came with.
 
     A filter stays while there is data. A split or config is left out if the sources are all single
-    files, and references if none is a .txt file, since those sources would refuse them.
+    files, and references if none is a .txt file, since those sources would refuse them. Weights
+    stay if there are as many sources as before.
     """
+    if name == "data_weights":
+        return len(str(value).split(",")) != len(sources)
     if name in ("split", "data_config"):
         return all(at(source).is_file() for source in sources)
     if name == "references":
@@ -110,7 +113,9 @@ def not_replaced(earlier: Saved, later: Saved) -> Saved:
         stale = {
             name: value
             for name, value in earlier.items()
-            if value and name not in replaced and _goes_with_old_data(name, later.get("data", []))
+            if value
+            and name not in replaced
+            and _goes_with_old_data(name, value, later.get("data", []))
         }
         if earlier.get("data") and stale:
             replaced |= {*stale}
@@ -208,6 +213,10 @@ def _as_flag(name: str, value: Any, default: Any, place: str) -> Any:
             pairs.append(f"{key}={','.join(map(str, x)) if is_axis else x}")
         return ",".join(pairs) if name == "mesh" else pairs
     values = value if isinstance(value, list) else [value]
+    if name == "data_weights":
+        return ",".join(map(str, values))
+    if name == "held_out" and type(value) is int:
+        return [str(value)]
     if isinstance(default, list | tuple) or name == "method":
         require(all(isinstance(x, str) for x in values), f"{place} must be text in quotes.")
         if name == "method":

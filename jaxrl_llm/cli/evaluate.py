@@ -63,7 +63,7 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
     data: list[str] = setting([], names_files=True, metavar="SOURCE")
     """A file, a folder or a Hub id, or one of MATH-500, AMC23, AIME24, AIME25, Minerva,
     OlympiadBench and GSM8K. By default the baseline's prompts, or those that the run held out.
-    Repeat to pool several sources into one score."""
+    Repeat to score several sources, each alone and all pooled."""
     completions: str | None = None
     """In place of a model and data: rows of `completion` and `answer` made elsewhere."""
     completion_column: str | None = None

@@ -38,8 +38,12 @@ class Common(Grading, DataFlags, Generation, Prompting, Episodes, Loading, Devic
     Qwen3.5 (also with experts), Gemma 3, Llama, Mistral and SmolLM3."""
     data: list[str] = setting([], names_files=True, metavar="SOURCE")
     """A file, a folder or a Hub id of prompts or pairs. Repeat to mix several. Without it: sums."""
-    held_out: str | None = setting(None, names_files=True)
-    """Data like --data, or a number of its prompts to set aside, scored before and after."""
+    data_weights: str | None = setting(None, metavar="A,B,...")
+    """A weight for each --data: with 3,1 the first gives three in four prompts. By default every
+    row is drawn equally often."""
+    held_out: list[str] = setting([], names_files=True, metavar="SOURCE|N")
+    """Data like --data, or a number of its prompts to set aside, scored before and after. Repeat
+    for several sources."""
     task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
     """A built-in task. All but arithmetic, the default, bring their own small policy."""
     config: str | None = setting(None, repeated_by_config=False, metavar="FILE")

@@ -41,6 +41,9 @@ def flags_from_settings(
     flags = {name: settings[name] for name in _SAME_NAME if settings.get(name) is not None}
     flags["stop"] = [inheritance.as_typed(text) for text in settings.get("stop", ())]
 
+    if shares := settings.get("data_weights"):
+        flags["data_weights"] = shares
+
     name = str(settings["method"])
     built_in = name.replace("-", "_") in methods.__all__
     require(built_in or "method" in typed, f"{start} the method {name} is. Give FILE.py:NAME.")

@@ -10,7 +10,7 @@ from jaxrl_llm.cli import inheritance, values
 from jaxrl_llm.cli.data import DataFlags
 from jaxrl_llm.cli.episodes import Episodes
 from jaxrl_llm.cli.flags import Common, Train
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import Method
 from jaxrl_llm.recipes import Recipe, configure
 from jaxrl_llm.run import migrations
@@ -29,8 +29,8 @@ _RATES = {
     "reacher": 3e-3,
     "running-sum": 1e-3,
 }
-_HELD_OUT_FLAGS = ("held_out", "held_out_split", "held_out_references")
-_DATA_FLAGS = (*settings.names(DataFlags), *_HELD_OUT_FLAGS)
+_HELD_OUT_FLAGS = ("held_out_split", "held_out_references")
+_DATA_FLAGS = (*settings.names(DataFlags), "data_weights", "held_out", *_HELD_OUT_FLAGS)
 _TEXT_FLAGS = (
     *("model", "teacher", "reward", "monitor", "judge", "all_turns", *_DATA_FLAGS),
     *settings.names(Prompting, Episodes, Generation, Loading),
@@ -63,6 +63,30 @@ def inherited(flags: _Flags, stored: StoredJob) -> tuple[_Flags, inheritance.Inh
     return dataclasses.replace(flags, **taken), found
 
 
+def _held_out(flags: Common) -> list[str] | int | None:
+    """The sources or the number. An earlier release's flags have one text in place of a list."""
+    given = [flags.held_out] if isinstance(flags.held_out, str) else flags.held_out
+    texts = [text for text in given if text]
+    if not any(text.isdecimal() for text in texts):
+        return texts or None
+    require(
+        len(texts) == 1,
+        f"--held-out takes one number, or else sources, and not {' and '.join(texts)}. One number "
+        "is shared among all the sources of --data.",
+    )
+    return int(texts[0])
+
+
+def _data_weights(flags: Common) -> list[float] | None:
+    try:
+        return [*map(float, flags.data_weights.split(","))] if flags.data_weights else None
+    except ValueError:
+        raise InputError(
+            f"--data-weights takes a number for each --data, as in 3,1 or 0.75,0.25, and not "
+            f"{flags.data_weights!r}."
+        ) from None
+
+
 def task(flags: Common, methods: Sequence[Method], resuming: bool = False) -> Any:
     """Unless a reward is named, offline methods get none, nor do those that learn without one."""
     name = _built_in(flags)
@@ -80,25 +104,25 @@ def task(flags: Common, methods: Sequence[Method], resuming: bool = False) -> An
         options["rewards"] = rewards
     prompting = settings.values(flags, Prompting).items()
     options |= {name: x for name, x in prompting if name != "chat" and x is not None}
-    is_count = flags.held_out and flags.held_out.isdecimal()
+    held_out = _held_out(flags)
     if not flags.data:
         for flag in _DATA_FLAGS:
             require(
                 getattr(flags, flag) == getattr(Common(), flag)
-                or (flag == "held_out" and flags.env and is_count),
+                or (flag == "held_out" and flags.env and isinstance(held_out, int)),
                 f"--{flag.replace('_', '-')} needs --data.",
             )
         if not flags.env:
             return dataclasses.replace(tasks.arithmetic(), **options)
-        if flags.held_out:
-            options["held_out"] = int(flags.held_out)
+        if held_out is not None:
+            options["held_out"] = held_out
         return tasks.from_environment(**options)
     options |= flags.options() | {name: getattr(flags, name) for name in _HELD_OUT_FLAGS}
-    if flags.held_out and is_count:
-        options["held_out"] = int(flags.held_out)
+    options |= {"held_out": held_out, "data_weights": _data_weights(flags)}
     if not any(Needs.of(method).rewards for method in methods):
         options.setdefault("rewards", [])
     options["resuming"] = resuming
+    options["columns"] = {name for method in methods for name in Needs.of(method).own_inputs}
     offline = all(method.offline for method in methods)
     return tasks.from_file(flags.data, chat=flags.chat or None, offline=offline, **options)
 

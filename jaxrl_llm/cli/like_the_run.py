@@ -109,4 +109,4 @@ class TrainedRun:
         rows, chat = with_its_rows.held_out, for_held_out(with_its_rows).chat
         if with_its_rows.chat != self.settings["chat"]:  # an earlier release inherited it
             chat = self.settings["chat"]
-        return dataclasses.replace(task, rows=rows, held_out=(), chat=chat)
+        return dataclasses.replace(task, rows=rows, held_out=(), chat=chat, data_weights=None)

@@ -29,6 +29,7 @@ _NOT_DETAILS = ("prompt", "system", *calling.BOOKKEEPING)
 _BUILT_IN = os.path.dirname(calling.__file__) + os.sep
 _PASSED_ON = ("tolerance", "reference")  # what the built-in rewards read from their `**columns`
 _SEVERAL = 3  # two versions of a problem may be a slip in the data, and three are meant
+_SPARED = 0.25  # the share of a small source that is held out before larger ones give more
 
 
 class ColumnsRead(NamedTuple):
@@ -39,6 +40,9 @@ class ColumnsRead(NamedTuple):
 
     def has(self, name: str) -> bool:
         return self.columns is None or name in self.columns
+
+    def also(self, names: Iterable[str]) -> "ColumnsRead":
+        return self if self.columns is None else self._replace(columns=self.columns.union(names))
 
 
 def columns_read(functions: Iterable[Callable[..., Any]], environment: Any = None) -> ColumnsRead:
@@ -211,13 +215,16 @@ class SameQuestions:
             repeats.update({*a, *b} - {min(*a, *b, key=rank.__getitem__)})
         return [i for i in places if i not in repeats]
 
-    def choose(self, count: int) -> set[int]:
+    def choose(self, count: int, sources: Sequence[str] = ()) -> set[int]:
         """All the rows of the `count` questions whose prompts have the smallest hashes.
 
-        Adding or removing other rows therefore barely changes the choice.
+        Adding or removing other rows therefore barely changes the choice. If each row's source is
+        given, the `sources` take turns to give their next question.
         """
         hashes = [*map(self._hash, range(len(self._rows)))]
         ordered = sorted(range(len(hashes)), key=hashes.__getitem__)
+        if sources:
+            ordered.sort(key=_turns(hashes, sources).__getitem__)
         size, firsts = 0, list[int]()
         while size < len(ordered) and (count < 1 or len(firsts) <= count):
             size = 2 * max(size, count, 1)
@@ -232,6 +239,23 @@ class SameQuestions:
             added = self.shared(added, [i for i in range(len(hashes)) if i not in chosen])[1]
             chosen = chosen | added
         return chosen
+
+
+def _turns(hashes: Sequence[str], sources: Sequence[str]) -> list[tuple[float, int]]:
+    """When each row's turn comes to be held out.
+
+    The sources give equally many questions, so that their scores are equally precise. One that has
+    given a quarter of its own waits for the others to do so, and its last question comes last.
+    """
+    by_source = collections.defaultdict(set)
+    for source, each in zip(sources, hashes, strict=True):
+        by_source[source].add(each)
+    turns = {}
+    for source, own in by_source.items():
+        for rank, each in enumerate(sorted(own)):
+            given = 0 if rank == 0 and len(own) > 1 else (rank + 1) / len(own)
+            turns[source, each] = max(given, _SPARED), rank
+    return [turns[pair] for pair in zip(sources, hashes, strict=True)]
 
 
 def overlap(

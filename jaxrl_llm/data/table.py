@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data import (
@@ -14,6 +14,7 @@ from jaxrl_llm.data import (
     filtering,
     known_columns,
     problems,
+    source_names,
 )
 from jaxrl_llm.data._records import Named, Opened
 from jaxrl_llm.data.cells import count, printable, some
@@ -32,8 +33,9 @@ class Table:
     Attributes:
         rows: A dict for each row. It has a `prompt`, which is a text or a list of messages, and the
             row's other columns. `_row` is its number in the source, or with several sources a text
-            such as `"7 of b.csv"`. If any column was renamed or rewritten, `_original` holds its
-            value as it is in the source. Rows from `load_completions` may lack a prompt.
+            such as `"7 of b.csv"`, and `_data_source` then has the source's short name, `"b"`. If
+            any column was renamed or rewritten, `_original` holds its value as it is in the source.
+            Rows from `load_completions` may lack a prompt.
         name: The name of the file or the folder, or the Hub id. Several are joined by `" + "`.
         chat: Whether the text prompts are meant to be sent as a user's message. Pass it on as the
             `chat` of a `TextTask`.
@@ -47,6 +49,7 @@ class Table:
     dropped: Mapping[str, Sequence[int | str]] = dataclasses.field(default_factory=dict, repr=False)
     duplicates: int = 0
     _choices: Sequence[str] = dataclasses.field(default=(), repr=False)
+    _merged: Collection[str] = dataclasses.field(default=(), repr=False)
 
     @property
     def notes(self) -> list[str]:
@@ -99,6 +102,12 @@ class Table:
     def _checked(self) -> "Table":
         require(self.rows, " ".join([f"No usable rows remain in {self.name}.", *self.notes]))
         return self
+
+
+def merged_columns(table: Table) -> Collection[str]:
+    """The unread columns in which a row that was dropped as a duplicate differed from its first."""
+    merged: Collection[str] = vars(table)["_merged"]
+    return merged
 
 
 def _size(value: Any, seen: set[int]) -> int:
@@ -172,6 +181,7 @@ class _Gathered:
     rows: dict[bytes | int | str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     dropped: dict[str, list[int | str]] = dataclasses.field(default_factory=dict)
     duplicates: int = 0
+    merged: set[str] = dataclasses.field(default_factory=set)
     size: int = 0
 
     def read(
@@ -180,8 +190,9 @@ class _Gathered:
         layout: column_roles.ColumnRoles,
         wanted: filtering.Filter,
         as_messages: bool,
+        name: str,
     ) -> int:
-        """Add a source's rows, and return how many were new. Notes go to `opened`."""
+        """Add the rows of the source `name`, and return how many were new. Notes go to `opened`."""
         latex = _latex.Check(opened.head, opened.is_own_json, self.for_grading)
         added: list[dict[str, Any]] = []
         broken: list[int] = []
@@ -189,6 +200,7 @@ class _Gathered:
         first = opened.head[0]
         are_seeded = self.columns_read.by_environment and "seed" not in first
         keeps_copies = self.for_grading or (are_seeded and all(x == first for x in opened.head))
+        origin = {source_names.SOURCE: name} if self.several else {}
         for number, saved, record in opened.records:
             place = f"{number} of {opened.name}" if self.several else number
             try:
@@ -200,8 +212,9 @@ class _Gathered:
                 if self.raw_columns:
                     row |= _original(saved, row) | {RAW: True}
                 key = place if keeps_copies else problems.identity(row, self.columns_read)
-                if key in self.rows:
+                if kept := self.rows.get(key):
                     self.duplicates += 1
+                    self.merged.update(k for k, x in row.items() if x not in (None, kept.get(k)))
                     continue
                 if latex.is_broken(record, layout.given_answer(record)):
                     broken.append(number)
@@ -210,7 +223,7 @@ class _Gathered:
                 continue
             except InputError as error:
                 raise _records.bad_row(opened.source, number, error) from None
-            self.rows[key] = row | _original(saved, row) | {"_row": place}
+            self.rows[key] = row | _original(saved, row) | {"_row": place} | origin
             added.append(self.rows[key])
             self.size += _size(self.rows[key], set())
             if len(self.rows) > _MAX_ROWS or self.size > _MAX_BYTES:
@@ -256,8 +269,9 @@ def _table(
     # A table has one `chat`, so beside plain text a chat must be written out as messages. Beside
     # conversations it is too, so that rewards get one form and duplicates are found.
     mixed = gathered.several and (not chat or any(x.has_conversations for x in layouts))
-    for each, layout, own in zip(opened, layouts, filters, strict=True):
-        added = gathered.read(each, layout, own, as_messages=mixed and layout.chat)
+    names = source_names.of_places(sources)
+    for each, layout, own, name in zip(opened, layouts, filters, names, strict=True):
+        added = gathered.read(each, layout, own, mixed and layout.chat, name)
         if mixed and layout.chat and not layout.has_conversations:
             each.notes.append("Its prompts are given as messages, to mix with the other sources'.")
         if gathered.several:
@@ -265,8 +279,8 @@ def _table(
     filtering.require_matches([(x.name, own) for x, own in zip(opened, filters, strict=True)])
     name = " + ".join(each.name for each in opened)
     notes = [f"{each.name}: {note}" for each in opened for note in each.notes]
-    rows = [*gathered.rows.values()]
-    return Table(rows, name, chat, gathered.dropped, gathered.duplicates, notes)._checked()
+    rows, merged = [*gathered.rows.values()], gathered.merged
+    return Table(rows, name, chat, gathered.dropped, gathered.duplicates, notes, merged)._checked()
 
 
 def _load(*args: Any, **part: Any) -> Table:

@@ -151,6 +151,8 @@ def _score(
     gradable = responses.gradable(rows, rewards)
     found, sampled = scores.summarise(gradable), not all(row["greedy"] for row in rows)
     main, rest = ([x for x in rows if x["greedy"] != side] for side in (sampled, not sampled))
+    sources = scores.sources_of(rows, [row["problem_id"] for row in rows])
+    of_sources = scores.by_source(found, sources, scores.is_binary(rows))
     found |= scores.parts(main, calling.names_of(rewards), ())
     if judge:
         with hosts.together():
@@ -158,16 +160,19 @@ def _score(
                 main = wins.judged(main, baseline, judge, _counter("Judged", len(main), progress))
         main = hosts.first(main)
         found |= wins.win_rates(main, baseline)
+        of_sources |= scores.by_source(
+            {k: found[k] for k in {"win_rate"} & {*found}}, sources, True
+        )
     headline = next(iter(found.values()), None)
     if headline:  # a monitor must not take its place
-        found |= scores.parts(main, (), calling.names_of(grader.monitors))
+        found |= scores.parts(main, (), calling.names_of(grader.monitors)) | of_sources
     elif rewards:
         notes = [*notes, "Every reward was None, so none of them applies to these problems."]
     settings |= {"rewards": [*calling.names_of(rewards)], "version": __version__}
     settings["reward_settings"] = [*map(calling.settings_of, rewards)]
     evaluation = Evaluation(
         found,
-        headline.mean if headline and any(x["correct"] is not None for x in rows) else None,
+        headline.mean if headline and scores.is_binary(rows) else None,
         len(headline.by_problem if headline else scores.grouped(main, "problem_id")),
         [*notes, *_notes([*main, *rest], main, found, len(rows) - len(gradable))],
         settings | (judge.settings if judge else {}),

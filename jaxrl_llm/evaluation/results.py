@@ -54,6 +54,7 @@ class Evaluation:
     | `win_rate` | How often the judge prefers a response to the baseline's |
     | `length_controlled_win_rate` | The win rate, estimated for replies of equal length |
     | `monitor/NAME` | The mean of one of the task's monitors |
+    | `source/NAME/SCORE` | One of the first four, or `win_rate`, on one of several sources |
 
     Attributes:
         scores: The scores by name, in the order of the table above. Each has a `mean` over the

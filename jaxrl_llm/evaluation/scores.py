@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.data import source_names
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import intervals
 
@@ -87,9 +88,14 @@ def _with_every_reward(rows: Sequence[Row]) -> list[Row]:
     return [{**row, **worst} if row["reward"] is None else row for row in rows if known]
 
 
+def is_binary(rows: Sequence[Row]) -> bool:
+    """Whether the graded rows' reward is always 0 or 1."""
+    return any(row["correct"] is not None for row in rows)
+
+
 def summarise(rows: Sequence[Row]) -> dict[str, Score]:
     """Every score that the rows' `reward` allows: those of the samples, then the greedy one."""
-    binary = any(row["correct"] is not None for row in rows)
+    binary = is_binary(rows)
     samples = _with_every_reward([row for row in rows if not row["greedy"]])
     values = {}
     if problems := grouped(samples, "reward"):
@@ -105,6 +111,23 @@ def summarise(rows: Sequence[Row]) -> dict[str, Score]:
             values[f"majority@{count}"] = {id: _majority(own) for id, own in problems.items()}
     values["greedy"] = means(_with_every_reward([row for row in rows if row["greedy"]]), "reward")
     return {name: score(each, binary) for name, each in values.items() if each}
+
+
+def sources_of(rows: Sequence[Row], problem_ids: Sequence[str]) -> dict[str, str]:
+    """The source of each row's problem, or nothing unless there are several sources."""
+    return dict(zip(problem_ids, source_names.of_rows(rows), strict=False))
+
+
+def by_source(
+    found: Mapping[str, Score], sources: Mapping[str, str], share: bool
+) -> dict[str, Score]:
+    """Each of the scores on each source's problems alone, as `source/NAME/SCORE`."""
+    each = {}
+    for source in dict.fromkeys(sources.values()):
+        for name, whole in found.items():
+            if own := {id: x for id, x in whole.by_problem.items() if sources.get(id) == source}:
+                each[source_names.prefix(source) + name] = score(own, share)
+    return each
 
 
 def parts(rows: Sequence[Row], rewards: Sequence[str], monitors: Sequence[str]) -> dict[str, Score]:

@@ -1,5 +1,6 @@
 """Score a policy's responses to prompts that it is never trained on."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,12 @@ from jaxrl_llm.rewards.calling import names_of
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.sampling.engine import Engine
-from jaxrl_llm.step.inputs import logp_of
+from jaxrl_llm.step.inputs import logp_of, teacher_of
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, Use
 from jaxrl_llm.tasks import TextTask
 from jaxrl_llm.tasks.encoded import Encoded
+from jaxrl_llm.tasks.privileged import Privileged
 
 _KL_KEYS = 2**30  # where the numbers of its keys start, apart from those of the responses
 _FEW = 32  # prompts that any device can answer at once
@@ -33,25 +35,58 @@ def _policy_and_key(setup: Setup, params: Any, seed: Array) -> tuple[Policy, Arr
     return setup.policy.replace(params=params), key
 
 
-def _teacher_kl(setup: Setup, rollout: Rollout) -> Array:
+def _teacher_kl(setup: Setup, state: State, rollout: Rollout) -> Array:
     """`[P]`: the mean k3 from the policy to the teacher, over a sampled response's tokens."""
-    assert setup.teacher is not None
-    teacher_logp = logp_of(setup.teacher, rollout, setup.sizes)
+    teacher_logp = logp_of(teacher_of(setup, state), rollout, setup.sizes)
     return response_means(k3(rollout.logp, teacher_logp), rollout.mask)[:, 0]
 
 
-def _result(answers: Rows, kl: Rows, task: TextTask, grader: Grader, batch: int) -> dict[str, Any]:
+def _with_sources(result: dict[str, Any], of_sources: Mapping[str, scores.Score]) -> dict[str, Any]:
+    """`result` with each source's scores, their intervals, and its number of problems."""
+    intervals = {name: x.interval and [*x.interval] for name, x in of_sources.items()}
+    result = result | {"intervals": result.get("intervals", {}) | intervals}
+    for name, x in of_sources.items():
+        result[name] = x.mean
+        if name.endswith("/reward"):
+            result[name.removesuffix("reward") + "problems"] = len(x.by_problem)
+    return result
+
+
+def _of_lanes(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [x[name] for x in each] for name in each[0] if all(name in x for x in each)}
+
+
+def fit_by_source(data: Encoded, fits: np.ndarray) -> dict[str, Any]:
+    """For offline data, each source's `reward`, from the fit `[..., rows]` to each row."""
+    ids = [*map(str, range(data.size))]
+    if not (sources := scores.sources_of(data.rows, ids)):
+        return {}
+    each = []
+    for lane in fits.reshape(-1, data.size).tolist():
+        whole = {"reward": scores.score(dict(zip(ids, lane, strict=True)), share=True)}
+        each.append(_with_sources({}, scores.by_source(whole, sources, share=True)))
+    return _of_lanes(each) if fits.ndim > 1 else each[0]
+
+
+def _result(
+    answers: Rows, kl: Rows, task: TextTask, grader: Grader, batch: int, sources: Mapping[str, str]
+) -> dict[str, Any]:
     """One lane's scores, from its responses and from each prompt's KL to any teacher."""
     rows = responses.gradable(responses.graded(answers, grader, batch), task.rewards)
     greedy, names = [row for row in rows if row["greedy"]], task.reward_names
-    found = scores.summarise(rows) | scores.parts(greedy, names, names_of(task.monitors))
+    of_reward = scores.summarise(rows)
+    found = of_reward | scores.parts(greedy, names, names_of(task.monitors))
     main = found.get("greedy", scores.Score(np.nan, None, {}))
     if kl:
         found["kl_teacher"] = scores.score(scores.means(kl, "kl"), share=False)
     if not task.rewards:  # as in training, `reward` is then minus the KL
         main = scores.score({id: -x for id, x in found["kl_teacher"].by_problem.items()}, False)
     result: dict[str, Any] = {"reward": main.mean}
-    if any(row["correct"] is not None for row in rows):
+    of_reward = {"reward": main} | {name: x for name, x in of_reward.items() if name != "greedy"}
+    of_sources = scores.by_source(of_reward, sources, scores.is_binary(rows))
+    if kl:
+        of_sources |= scores.by_source({"kl_teacher": found["kl_teacher"]}, sources, share=False)
+    if scores.is_binary(rows):
         result["accuracy"] = main.mean
     shown = [
         {name: row[name] for name in ("prompt", "completion", "finished")}
@@ -61,14 +96,15 @@ def _result(answers: Rows, kl: Rows, task: TextTask, grader: Grader, batch: int)
     ]
     if task.rewards and (ungraded := sum(row["reward"] is None for row in greedy)):
         result["ungraded"] = ungraded
-    return result | {
+    result |= {
         "interval": main.interval and [*main.interval],
         "problems": len(main.by_problem),
         **{name: x.mean for name, x in found.items() if name != "greedy"},
         "intervals": {name: x.interval and [*x.interval] for name, x in found.items()},
-        "by_problem": {name: x.by_problem for name, x in found.items()},
+        "by_problem": {name: x.by_problem for name, x in (found | of_sources).items()},
         "examples": shown,
     }
+    return _with_sources(result, of_sources)
 
 
 def _greedy_batches(data: Encoded, prompts: int, group: int) -> int:
@@ -81,11 +117,19 @@ def _greedy_batches(data: Encoded, prompts: int, group: int) -> int:
     return min(affordable, group, -(-data.size // prompts))
 
 
-def evaluate(engine: Engine, state: State, data: Encoded, samples: int = 0) -> dict[str, Any]:
+def evaluate(
+    engine: Engine,
+    state: State,
+    data: Encoded,
+    samples: int = 0,
+    informed: Privileged | None = None,
+) -> dict[str, Any]:
     """The greedy mean `reward`, also called `accuracy` if it is 0 or 1, and its `interval`.
 
     `samples` adds scores such as `avg@8`. `intervals` and `by_problem` hold those of every score.
-    With lanes, each entry but `problems` and `examples` is a list.
+    Several sources each have theirs, as in `source/NAME/reward`.
+    With lanes, each entry but `problems` and `examples` is a list. `informed` has the prompts of a
+    privileged teacher.
     """
     setup, task, lanes = engine.compiler.setup, data.task, state.step.shape
     prompts = setup.sizes.sample_batch or setup.method.prompts
@@ -106,15 +150,22 @@ def evaluate(engine: Engine, state: State, data: Encoded, samples: int = 0) -> d
         found = answers.answer(f"the held-out sampler{groups}", plan, number)
         rows = [earlier + new for earlier, new in zip(rows, found, strict=True)]
     kl: list[Rows] = [[] for _ in rows]
-    for call, request in enumerate([] if setup.teacher is None else requests(1, size), _KL_KEYS):
+    has_teacher = setup.teacher is not None or informed is not None
+    for call, request in enumerate(requests(1, size) if has_teacher else [], _KL_KEYS):
         rollout = answers.sample("the held-out sampler for the teacher", request, call).rollout
-        values = engine.compiler("the held-out KL to the teacher", _teacher_kl, rollout)
+        if informed and task.environment:  # which has written part of each prompt
+            rollout = rollout._replace(prompts=informed.before(rollout.prompts))
+        elif informed:
+            widest = informed.prompts(np.asarray(rollout.prompts.ids), widest=True)
+            rollout = rollout._replace(prompts=widest)
+        values = engine.compiler("the held-out KL to the teacher", _teacher_kl, state, rollout)
         ids = [answers.problem_ids[i] for i in request.ids[: request.real_prompts]]
         for own, lane in zip(kl, np.asarray(values).reshape(len(kl), -1).tolist(), strict=True):
             own += [{"problem_id": id, "kl": x} for id, x in zip(ids, lane, strict=False)]
 
-    each = [_result(own, kl[i], task, grader, size) for i, own in enumerate(rows)]
+    sources = scores.sources_of(data.rows, answers.problem_ids)
+    each = [_result(own, kl[i], task, grader, size, sources) for i, own in enumerate(rows)]
     if not lanes:
         return each[0]
-    shared = {name: [x[name] for x in each] for name in each[0] if all(name in x for x in each)}
+    shared = _of_lanes(each)
     return shared | {"problems": min(shared["problems"]), "examples": each[0]["examples"]}

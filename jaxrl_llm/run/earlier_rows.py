@@ -5,20 +5,22 @@ They dropped rows with no prompt, held out whole prompts in place of questions, 
 rows that ask a held-out question. They also left a reply that is stored as several messages in
 pieces. A run's place in its data, and what a method remembers of each prompt, mean nothing with
 other rows.
+
+Before sources had their own scores, a number of questions was held out of all of them pooled.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jaxrl_llm.data import conversations, problems
+from jaxrl_llm.data import conversations, problems, source_names
 from jaxrl_llm.data.problems import ColumnsRead, Row
 from jaxrl_llm.errors import InputError, Outage, require
-from jaxrl_llm.rewards.calling import ORIGINAL, RAW
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.tasks import TextTask, holding_out
 from jaxrl_llm.tasks.holding_out import RowsOrigin
-from jaxrl_llm.tasks.text import origin_of
+from jaxrl_llm.tasks.text import content_of, origin_of
 
 Task = TypeVar("Task")
 
@@ -27,17 +29,22 @@ def _as_loaded(rows: Sequence[Row]) -> list[Row]:
     """Those of the rows from `data.load` that it kept in those releases."""
     kept: dict[bytes, Row] = {}
     for row in rows:
-        unread = ("_row",) if row.get(RAW) else ("_row", ORIGINAL)
-        content = {name: value for name, value in row.items() if name not in unread}
         if not conversations.is_empty(row["prompt"]):
-            kept.setdefault(problems.identity(content, ColumnsRead(frozenset())), row)
+            kept.setdefault(problems.identity(content_of(row), ColumnsRead(frozenset())), row)
     return [*kept.values()]
 
 
-def _candidates(origin: RowsOrigin) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
-    """The training rows and the held-out rows that the task may have had."""
+def _candidates(
+    origin: RowsOrigin, read: ColumnsRead
+) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
+    """The training rows and the held-out rows that the task may have had, if it `read` so."""
     if origin.count is None:
         yield origin.rows, origin.held_out
+    elif source_names.of_rows(origin.every):
+        with contextlib.suppress(InputError):  # so no run was started with these
+            trained, pooled = holding_out.split(origin, by_source=False)
+            yield trained, pooled
+            yield holding_out.without_held_out(trained, pooled, read)[0], pooled
     sides = [
         _as_loaded(rows) if all("_row" in row for row in rows) else rows
         for rows in (origin.rows, origin.held_out, origin.every)
@@ -54,9 +61,11 @@ def _candidates(origin: RowsOrigin) -> Iterator[tuple[Sequence[Row], Sequence[Ro
 
 
 def _with_stored_rows(task: TextTask, origin: RowsOrigin, digest: str) -> TextTask | None:
-    notes = [note for note in task.notes if holding_out.NOTE not in note]
+    marks = holding_out.NOTE, holding_out.SIZES_NOTE
+    notes = [note for note in task.notes if not any(mark in note for mark in marks)]
+    read = problems.columns_read((*task.rewards, *task.monitors), task.environment)
     stored = RowsOrigin((), is_stored=True)
-    for rows, held_out in _candidates(origin):
+    for rows, held_out in _candidates(origin, read):
         try:
             found = dataclasses.replace(
                 task, rows=rows, held_out=held_out, notes=notes, _origin=stored

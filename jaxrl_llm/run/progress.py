@@ -3,11 +3,12 @@
 import contextlib
 import datetime
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.data import source_names
 from jaxrl_llm.notes import Notes
 from jaxrl_llm.step.pairs import FITS
 
@@ -78,26 +79,43 @@ class Progress(Notes):
         when = f"after {result['step']} steps" if result["step"] else "before training"
         if fit := next((name for name in FITS if name in result), None):
             self.say(f"Held-out {fit} {when}: {result[fit]:.3f} ({result['problems']} rows)")
+            self._sources(result, "reward", ".3f", "rows")
             return
         if "kl_teacher" in result:
             self.say(f"Held-out KL to the teacher {when}: {result['kl_teacher']:.3f} a token")
+            self._sources(result, "kl_teacher", ".3f")
             if "greedy" not in result["intervals"]:
                 return
         if not result["problems"]:
             self.say(f"Held-out reward {when}: none, since no response got a reward")
             return
         name, style = ("accuracy", ".1%") if is_accuracy else ("reward", ".3f")
-        ends = " to ".join(f"{x:{style}}" for x in result["interval"] or ())
-        about = f"{result['problems']} problems, greedy" + f", 95% interval {ends}" * bool(ends)
+        about = f"{result['problems']} problems, greedy{_interval(result['interval'], style)}"
         if ungraded := result.get("ungraded"):
             about += f"; {ungraded} got no reward and count as the worst"
         self.say(f"Held-out {name} {when}: {result['reward']:{style}} ({about})")
-        if others := [f"{x} {result[x]:{style}}" for x in result["intervals"] if "@" in x]:
+        pooled = [x for x in result["intervals"] if not x.startswith(source_names.PREFIX)]
+        if others := [f"{x} {result[x]:{style}}" for x in pooled if "@" in x]:
             self.say(f"  {', '.join(others)}")
+        self._sources(result, "reward", style)
         for example in result["examples"]:
             known = [x for x in example["rewards"].values() if x is not None and not np.isnan(x)]
             reward = f"{sum(known):g}" if known else "missing"
             self.say(f"  {_exchange(example)}  reward {reward}")
+
+    def _sources(
+        self, result: Mapping[str, Any], score: str, style: str, unit: str = "problems"
+    ) -> None:
+        """A line for each source's held-out `score`."""
+        for key, interval in result.get("intervals", {}).items():
+            if key.startswith(source_names.PREFIX) and key.endswith(f"/{score}"):
+                size = result.get(key.removesuffix(score) + "problems", 0)
+                about = f"{size} {unit}{_interval(interval, style)}"
+                self.say(f"  {key.split('/')[1]}: {result[key]:{style}} ({about})")
+
+
+def _interval(ends: Sequence[float] | None, style: str) -> str:
+    return f", 95% interval {ends[0]:{style}} to {ends[1]:{style}}" if ends else ""
 
 
 def _exchange(example: Mapping[str, Any], most: int = 5) -> str:

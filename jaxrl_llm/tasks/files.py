@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxrl_llm import data, settings
-from jaxrl_llm.data import conversations, filtering, problems
-from jaxrl_llm.data.table import load_for
+from jaxrl_llm.data import conversations, filtering, problems, source_names
+from jaxrl_llm.data.table import load_for, merged_columns
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.rewards import math
 from jaxrl_llm.rewards.calling import RewardFunction, needs_gold
+from jaxrl_llm.tasks import holding_out
+from jaxrl_llm.tasks.data_weights import Weights, by_name
 from jaxrl_llm.tasks.holding_out import RowsOrigin
 from jaxrl_llm.tasks.text import Row, TextTask, default_rewards
 
+Sources: TypeAlias = str | Path | Sequence[str | Path]
 TASK_OPTIONS = (
     "tools",
     "environment",
@@ -42,27 +45,18 @@ def _prompted(table: data.Table, environment: Any) -> data.Table:
     return table
 
 
-def _hold_out(
-    every: Sequence[Row], rows: Sequence[Row], count: int, read: problems.ColumnsRead
-) -> tuple[list[Row], list[Row]]:
-    """Split `rows` into those to train on and those of `count` questions.
-
-    The questions are chosen among `every` row, usable or not, so other rewards get the same ones.
-    """
-    held = {every[i]["_row"] for i in problems.SameQuestions(every, read).choose(count)}
-    sides: tuple[list[Row], list[Row]] = [], []
-    for row in rows:
-        sides[row["_row"] in held].append(row)
-    require(all(sides), f"Holding out {count} leaves one side no usable row. Change the number.")
-    return sides
+def _listed(source: Sources) -> Sequence[Any]:
+    return source if isinstance(source, list | tuple) else [source]
 
 
 def from_file(
-    source: str | Path | Sequence[str | Path],
+    source: Sources,
     rewards: Sequence[RewardFunction] | None = None,
     *,
     monitors: Sequence[RewardFunction] = (),
-    held_out: str | Path | int | None = None,
+    data_weights: Weights | None = None,
+    columns: Collection[str] = (),
+    held_out: Sources | int | None = None,
     held_out_split: str | None = None,
     held_out_references: str | Path | None = None,
     chat: bool | None = None,
@@ -87,15 +81,22 @@ def from_file(
 
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder, or the id of a data
-            set on the Hub. Give a list to combine several.
+            set on the Hub. Give a list to combine several. Each then has its own metrics and
+            held-out scores, under the name of its file without the suffix.
         rewards: A list of reward functions. None means `rewards.math`, except that data with no
             answers gets no such reward if it holds its own responses or there is an environment.
         monitors: More functions with the signature of a reward. Their scores are logged and never
             trained on.
-        held_out: The problems to evaluate on and never train on. Give a second source, or the
-            number of distinct questions to set aside from `source`. Those are chosen by a hash of
-            the prompt, so they are the same in every run. A second source is not filtered by
-            `where`. With None, nothing is held out unless `held_out_split` is given.
+        data_weights: A weight for each source, as a list in their order or as a dict by name. With
+            `[3, 1]`, three in four prompts come from the first, whatever its size. A source with a
+            weight of 0 is never trained on. With None, every row is drawn equally often.
+        columns: The names of any columns that the method reads. Rows that differ in one of them are
+            then not duplicates. `train` says if it needs this.
+        held_out: The problems to evaluate on and never train on. Give a second source or a list of
+            them, or the number of distinct questions to set aside from `source`. Those are chosen
+            by a hash of the prompt, so they are the same in every run, and several sources give
+            equally many. A second source is not filtered by `where`. With None, nothing is held out
+            unless `held_out_split` is given.
         held_out_split: The split to hold out, such as `"test"`. It is a split of `held_out` if that
             names a source, and otherwise of `source`. It cannot go with a number as `held_out`.
         held_out_references: For translation, a text file of reference translations that matches the
@@ -131,12 +132,16 @@ def from_file(
     read = problems.columns_read(
         [*([math] if rewards is None else rewards), *monitors], environment
     )
+    require(not isinstance(columns, str), f"Give the columns as a list: [{columns!r}].")
+    load, sources = functools.partial(load_for, read.also(columns)), _listed(source)
+    if data_weights is not None:
+        data_weights = by_name(data_weights, source_names.of_places(sources))
     try:
-        tables = [load_for(read, source, **options)]
+        tables = [load(source, **options)]
     except filtering.LacksColumn as error:
         require(resuming, refusal := str(error))  # earlier releases kept such a source whole
         options["where"] = {f"{k}?": x for k, x in filtering.conditions(options["where"]).items()}
-        tables = [load_for(read, source, **options)]
+        tables = [load(source, **options)]
     second = not isinstance(held_out, int) and (held_out or held_out_split)
     require(
         second or not (held_out_split or held_out_references),
@@ -144,12 +149,12 @@ def from_file(
     )
     if second:
         options |= {"split": held_out_split, "references": held_out_references}
-        sources = source if isinstance(source, list | tuple) else [source]
-        if held_out:
+        others = [*map(str, _listed(held_out))] if held_out else []  # type: ignore[arg-type]
+        if others:
             options["where"] = None
-            if str(held_out) not in map(str, sources):
+            if not {*others} <= {*map(str, sources)}:
                 options["config"] = None
-        tables.append(load_for(read, str(held_out) if held_out else source, **options))
+        tables.append(load_for(read, others or source, **options))
     if environment is not None:
         tables = [_prompted(table, environment) for table in tables]
     every = tables[0].rows
@@ -159,11 +164,12 @@ def from_file(
     notes = [note for table in tables for note in table.notes]
     rows: Sequence[Row] = tables[0].rows
     held: Sequence[Row] = tables[1].rows if second else ()
-    origin = RowsOrigin(rows, held, refusal=refusal)
+    origin = RowsOrigin(rows, held, merged=merged_columns(tables[0]), refusal=refusal)
     if isinstance(held_out, int):
-        origin = RowsOrigin(rows, count=held_out, every=every, refusal=refusal)
+        origin = dataclasses.replace(origin, count=held_out, every=every, read=read)
         try:
-            rows, held = _hold_out(every, rows, held_out, read)
+            rows, held = holding_out.split(origin)
+            notes += holding_out.sizes_notes(rows, held)
             origin = dataclasses.replace(origin, result=(rows, held, read))
         except InputError as error:
             held, origin = rows, dataclasses.replace(origin, refusal=str(error))
@@ -172,6 +178,7 @@ def from_file(
         rewards,
         monitors=monitors,
         held_out=held,
+        data_weights=data_weights,
         chat=tables[0].chat if chat is None else chat,
         held_out_chat=tables[1].chat if second and chat is None else None,
         system=system,

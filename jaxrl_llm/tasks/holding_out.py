@@ -1,15 +1,18 @@
 """Keep a task's held-out questions out of its training rows."""
 
+import collections
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from jaxrl_llm.data import problems
+from jaxrl_llm.data import problems, source_names
 from jaxrl_llm.data.cells import count, printable, some
 from jaxrl_llm.data.problems import ColumnsRead, Row
+from jaxrl_llm.errors import require
 
 NOTE = "with a held-out question"
+SIZES_NOTE = "Rows held out of each source:"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +24,8 @@ class RowsOrigin:
         held_out: The held-out rows as they were given, if they were.
         count: The number of questions that were to be held out of `rows`, if it was given.
         every: With a `count`, all the source's rows, usable or not.
+        read: With a `count`, the columns by which its questions were told apart.
+        merged: The unread columns in which rows that were dropped as duplicates differed.
         refusal: Why only a stored run may train on the task, if that is so.
         again: Makes the task anew from its files, if it came from any.
         is_stored: Whether the task has a stored run's rows, which must be left as they are.
@@ -32,6 +37,8 @@ class RowsOrigin:
     held_out: Sequence[Row] = ()
     count: int | None = None
     every: Sequence[Row] = ()
+    read: ColumnsRead = dataclasses.field(default_factory=ColumnsRead)
+    merged: Collection[str] = ()
     refusal: str | None = None
     again: Callable[[], Any] | None = None
     is_stored: bool = False
@@ -48,6 +55,29 @@ class RowsOrigin:
 
 def _are_same(some_rows: Sequence[Row], others: Sequence[Row]) -> bool:
     return len(some_rows) == len(others) and all(map(operator.is_, some_rows, others))
+
+
+def split(origin: RowsOrigin, by_source: bool = True) -> tuple[list[Row], list[Row]]:
+    """Split the rows into those to train on and those of `origin.count` questions.
+
+    The questions are chosen among every row, usable or not, so other rewards get the same ones.
+    """
+    every, count = origin.every, origin.count or 0
+    sources = source_names.of_rows(every) if by_source else ()
+    chosen = problems.SameQuestions(every, origin.read).choose(count, sources)
+    held = {every[i]["_row"] for i in chosen}
+    sides: tuple[list[Row], list[Row]] = [], []
+    for row in origin.rows:
+        sides[row["_row"] in held].append(row)
+    require(all(sides), f"Holding out {count} leaves one side no usable row. Change the number.")
+    return sides
+
+
+def sizes_notes(rows: Sequence[Row], held_out: Sequence[Row]) -> list[str]:
+    """With several sources, how many rows were taken from each."""
+    sizes = collections.Counter(source_names.of_rows(held_out))
+    names = dict.fromkeys([*source_names.of_rows(rows), *sizes])
+    return [f"{SIZES_NOTE} {', '.join(f'{x} {sizes[x]:,}' for x in names)}."] if names else []
 
 
 def without_held_out(

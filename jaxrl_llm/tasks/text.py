@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
@@ -274,8 +274,9 @@ class TextTask:
             object.__setattr__(self, "rewards", rewards)
         _ = self.tool_schemas  # so that a faulty tool is refused before a model is loaded
 
-    def _note_columns(self) -> None:
-        """Note which columns are unused or rewritten, and replace any earlier notes on that."""
+    @functools.cached_property
+    def _unsent(self) -> list[str]:
+        """The columns that neither the model nor any of the task's functions gets."""
         rows, functions = [*self.rows, *self.held_out], (*self.rewards, *self.monitors)
         unsent = known_columns.unsent(rows)
         if self.rewards:  # so the model writes its own responses
@@ -283,11 +284,17 @@ class TextTask:
         named = {name for function in functions for name in _by_name.parameters(function)}
         if self._trial:
             named |= {"seed", *calling.takes(self._trial.instance.reset, unsent)}
+        return [name for name in dict.fromkeys(unsent) if name not in named]
+
+    def _note_columns(self) -> None:
+        """Note which columns are unused or rewritten, and replace any earlier notes on that."""
+        functions = (*self.rewards, *self.monitors)
+        if self._trial:
             functions += (self._trial.instance.reset,)
         marks = (known_columns.UNSENT, calling.REWRITTEN_NOTE)
         notes = [note for note in self.notes if not any(mark in note for mark in marks)]
-        notes += known_columns.unsent_notes([x for x in dict.fromkeys(unsent) if x not in named])
-        notes += calling.rewritten_notes(functions, rows)
+        notes += known_columns.unsent_notes(self._unsent)
+        notes += calling.rewritten_notes(functions, [*self.rows, *self.held_out])
         if notes != list(self.notes):
             object.__setattr__(self, "notes", notes)
 
@@ -351,6 +358,23 @@ def origin_of(task: TextTask) -> holding_out.RowsOrigin:
     """What the task's rows were made from."""
     origin: holding_out.RowsOrigin = vars(task)["_origin"]
     return origin
+
+
+def notes_for(task: TextTask, columns: Collection[str]) -> list[str]:
+    """The task's notes for a method that reads these `columns`, which are then not unused."""
+    unsent = [name for name in vars(task)["_unsent"] if name not in columns]
+    others = [note for note in task.notes if known_columns.UNSENT not in note]
+    return others + known_columns.unsent_notes(unsent)
+
+
+def require_unmerged(task: TextTask, columns: Collection[str]) -> None:
+    """Refuse a task that has dropped rows which a method that reads `columns` would tell apart."""
+    merged = sorted({*columns} & {*origin_of(task).merged})
+    require(
+        not merged,
+        f"The method reads {', '.join(merged)}, but rows that differ only in such columns were "
+        f"dropped as duplicates. To keep them, give tasks.from_file columns={merged}.",
+    )
 
 
 def for_held_out(task: TextTask) -> "TextTask":

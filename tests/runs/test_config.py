@@ -65,7 +65,7 @@ def test_typed_flags_replace_those_of_the_file_however_each_is_written():
 
 def test_a_flag_wins_even_with_its_usual_value_and_a_files_values_get_their_flags_types():
     got = flags("seed = 3\ntemperature = 2\nheld_out = 4\nlr = '1e-5'", "train --seed 0")
-    assert repr((got.seed, got.temperature, got.held_out, got.lr)) == "(0, 2.0, '4', 1e-05)"
+    assert repr((got.seed, got.temperature, got.held_out, got.lr)) == "(0, 2.0, ['4'], 1e-05)"
 
 
 def test_typed_data_replaces_the_whole_list_and_keeps_its_filter(monkeypatch, capsys):

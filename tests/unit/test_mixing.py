@@ -129,7 +129,8 @@ def test_two_files_give_what_one_with_all_their_rows_does():
     load = functools.partial(load_for, problems.columns_read([rewards.math]))
     whole = load(write("all.jsonl", *rows))
     parts = load([write("a/x.jsonl", *rows[:2]), write("b/x.jsonl", *rows[2:])])
-    assert [x | {"_row": 0} for x in parts.rows] == [x | {"_row": 0} for x in whole.rows]
+    place = {"_row": 0, "_data_source": ""}
+    assert [x | place for x in parts.rows] == [x | place for x in whole.rows]
     assert (answers(parts), parts.duplicates, parts.chat) == (["1", "2", "3"], 2, True)
     assert parts.rows[-1]["_row"] == "2 of b/x.jsonl"
 
