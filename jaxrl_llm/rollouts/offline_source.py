@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxrl_llm.hosts import stopping
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.rollouts import padding
+from jaxrl_llm.rollouts import held_out, padding
 from jaxrl_llm.rollouts.collect import chosen_rows, selected
 from jaxrl_llm.rollouts.source import RolloutSource, Segment, check_range
 from jaxrl_llm.rollouts.timing import Stopwatch
@@ -72,4 +72,5 @@ class OfflineSource(RolloutSource):
             parts.append(values)
         scores = np.concatenate(parts, -1)[..., np.argsort(order)]
         mean = scores.mean(-1).tolist()
-        return {"reward": mean, name: mean, "problems": data.size, "examples": []}
+        result = {"reward": mean, name: mean, "problems": data.size, "examples": []}
+        return result | held_out.fit_by_source(data, scores)

@@ -21,6 +21,7 @@ from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.setup import Needs, Setup
 from jaxrl_llm.step.sizes import ceil_div, training_devices
 from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks.text import require_unmerged
 from jaxrl_llm.tasks.toys.arithmetic import right_sum
 
 MAX_PROMPTS, MAX_RESPONSES = 100_000, 1_000_000  # in one step
@@ -47,6 +48,8 @@ def check_method(method: Method, task: TextTask | DeviceTask, has_teacher: bool 
     needs = Needs.of(method)
     require_teacher(method, has_teacher)
     _check_sampling(method, task)
+    if isinstance(task, TextTask):
+        require_unmerged(task, needs.own_inputs)
     if isinstance(task, TextTask) and not task.rewards:
         require(
             not needs.rewards or (method.offline and not needs.inputs & _OF_SAMPLES),

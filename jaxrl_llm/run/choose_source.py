@@ -22,7 +22,7 @@ from jaxrl_llm.tasks import DeviceTask, TextTask, limits
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.given import Given
 from jaxrl_llm.tasks.privileged import Privileged
-from jaxrl_llm.tasks.text import columns_of, for_held_out
+from jaxrl_llm.tasks.text import columns_of, for_held_out, notes_for
 
 
 def with_limits(
@@ -90,7 +90,8 @@ class Sources:
         if isinstance(task, DeviceTask):
             return DeviceSource(compiler(setup.replace(task=task, num_prompts=task.size), progress))
 
-        for note in task.notes:
+        read = {*setup.needs.own_inputs, *privileged_columns(method).values()}
+        for note in notes_for(task, read):
             progress.once(note)
         offline = method.offline and not task.rewards
         ungraded = not (method.offline or task.rewards)

@@ -8,11 +8,12 @@ from jax import Array
 
 from jaxrl_llm import _by_name, advantages
 from jaxrl_llm._stats import known_mean, masked_mean, moments
+from jaxrl_llm.data import source_names
 from jaxrl_llm.diagnostics import objectives
 from jaxrl_llm.losses import k3
 from jaxrl_llm.losses.terms import Tally
 from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.step import pairs
+from jaxrl_llm.step import mixture, pairs
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.micro_batches import Batch, Outputs
 from jaxrl_llm.step.order import curriculum_weights
@@ -28,25 +29,32 @@ def of_minibatch(setup: Setup, outputs: Outputs, batch: Batch, scored: Array) ->
 
     `scored` masks the tokens that the network was run on, which leaves out skipped responses.
     """
-    logp, mask = outputs["logp"], batch.rollout.mask
+    logp, mask, ids = outputs["logp"], batch.rollout.mask, batch.rollout.prompts.ids
     tallies = {"entropy": Tally.of(outputs["entropy"], mask)}
     if not setup.method.offline:
         tallies["kl_sampler"] = Tally.of(k3(batch.rollout.logp, logp), scored)
         for name, other in (("kl_reference", "ref_logp"), ("kl_teacher", "teacher_logp")):
             if other in batch.inputs:
-                tallies[name] = Tally.of(k3(logp, batch.inputs[other]), mask)
+                kl = k3(logp, batch.inputs[other]), mask
             elif other in outputs:  # from the logits that a term named
-                tallies[name] = Tally.of(k3(logp, outputs[other]), scored)
+                kl = k3(logp, outputs[other]), scored
+            else:
+                continue
+            tallies[name] = Tally.of(*kl)
+            if setup.mixture and name == "kl_teacher":
+                tallies |= setup.mixture.tallies(name, ids, *kl)
     if setup.method.offline or setup.needs.pairs:
         name, fit = pairs.fit(setup, logp, batch)
         tallies[name] = Tally.of(fit, ~jnp.isnan(fit))
+        if setup.mixture:
+            tallies |= setup.mixture.tallies(name, ids, fit, ~jnp.isnan(fit))
     return tallies
 
 
 def of_tallies(tallies: dict[str, Tally]) -> Metrics:
     """The means over a step's updates."""
     means = {name: tally.mean() for name, tally in tallies.items()}
-    for name in tallies.keys() & pairs.FITS:
+    for name in (x for x in tallies if x in pairs.FITS or x.startswith(source_names.PREFIX)):
         means[name] = jnp.where(tallies[name].tokens.any(), means[name], jnp.nan)
     return means
 
@@ -57,6 +65,8 @@ def of_sampling(setup: Setup, experience: Experience) -> Metrics:
     metrics = {
         name: x if name in NOT_AVERAGED else x / rounds for name, x in experience.sums.items()
     }
+    if setup.mixture and mixture.TOTALS in metrics:  # a batch that waited in a queue has none
+        metrics |= setup.mixture.means(metrics.pop(mixture.TOTALS), "reward" in metrics)
     if setup.needs.pairs:
         metrics["pairs"] = experience.kept.sum()
     if setup.method.sampling_rounds > 1:
@@ -67,15 +77,17 @@ def of_sampling(setup: Setup, experience: Experience) -> Metrics:
 def of_step(setup: Setup, state: State, experience: Experience, trained: Metrics) -> Metrics:
     """A step's metrics: those of sampling, together with those of its updates, `trained`."""
     method, metrics = setup.method, of_sampling(setup, experience)
-    if method.offline:
-        # The data's reward says nothing of the policy, so `reward` is how well it fits the data.
-        if "reward" in metrics:
-            metrics["data_reward"] = metrics["reward"]
-        metrics["reward"] = next(trained[name] for name in pairs.FITS if name in trained)
-    else:
+    for prefix in ("", *(setup.mixture.prefixes if setup.mixture else ())):
+        reward = f"{prefix}reward"
+        if method.offline:
+            # The data's reward says nothing of the policy, so `reward` is how well that fits it.
+            if reward in metrics:
+                metrics[f"{prefix}data_reward"] = metrics[reward]
+            metrics[reward] = next(trained[prefix + x] for x in pairs.FITS if x in trained)
+        if setup.ungraded:  # with no reward to log, `reward` is minus the KL to the teacher
+            metrics[reward] = -trained.get(f"{prefix}kl_teacher", jnp.zeros(()))
+    if not method.offline:
         trained = {"clip_fraction": jnp.zeros(()), "dual_clip_fraction": jnp.zeros(())} | trained
-    if setup.ungraded:  # with no reward to log, `reward` is minus the KL to the teacher
-        metrics["reward"] = -trained.get("kl_teacher", jnp.zeros(()))
     if method.curriculum:
         metrics["curriculum/prompts"] = (curriculum_weights(setup, state) > 0).sum()
     return trained | metrics
