@@ -269,7 +269,7 @@ def _table(
     # A table has one `chat`, so beside plain text a chat must be written out as messages. Beside
     # conversations it is too, so that rewards get one form and duplicates are found.
     mixed = gathered.several and (not chat or any(x.has_conversations for x in layouts))
-    names = source_names.of_places(sources)
+    names = source_names.of_places(sources) if gathered.several else [""]
     for each, layout, own, name in zip(opened, layouts, filters, names, strict=True):
         added = gathered.read(each, layout, own, mixed and layout.chat, name)
         if mixed and layout.chat and not layout.has_conversations:
