@@ -11,6 +11,7 @@ from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.cli import config, inputs, kept_models, values
 from jaxrl_llm.cli.flags import Common, PlanCommand, Sweep, Train
 from jaxrl_llm.cli.named_models import NamedModels, model_options
+from jaxrl_llm.data import source_names
 from jaxrl_llm.errors import require, require_counts
 from jaxrl_llm.jobs.prepare import prepare
 from jaxrl_llm.jobs.train import train_run
@@ -150,6 +151,9 @@ def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
     if "data_reward" in runs.metrics or "preferred" in runs.metrics:
         titles["reward"] = "Fit to the training responses over the last tenth of the steps"
     titles["monitor/reward"] = "The policy's own reward over the last tenth of the steps"
+    for name in map(str, runs.metrics):
+        if name.startswith(f"held_out/{source_names.PREFIX}"):
+            titles[name] = f"Held-out reward on {name.split('/')[2]}"
     for metric in (name for name in titles if name in runs.metrics):
         print(f"{titles[metric]} (mean and 95% interval over seeds):")
         print(runs.summary(metric).to_string(index=False, float_format="{:.4g}".format, na_rep="-"))

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxrl_llm import _by_name
 from jaxrl_llm.data import conversations, known_columns
 from jaxrl_llm.data._wording import COMMON, Asked, Wording, plain_gold, squeezed
+from jaxrl_llm.data.cells import fold
 from jaxrl_llm.errors import require
 from jaxrl_llm.rewards import calling
 
@@ -33,16 +34,20 @@ _SPARED = 0.25  # the share of a small source that is held out before larger one
 
 
 class ColumnsRead(NamedTuple):
-    """The `columns` that a task's functions read, or None for all, and whether one is `reset`."""
+    """The `columns` that a task's functions read, or None for all, and whether one is `reset`.
+
+    `by_method` has the folded names of those that the method reads, in any letter case.
+    """
 
     columns: frozenset[str] | None = None
     by_environment: bool = False
+    by_method: frozenset[str] = frozenset()
 
     def has(self, name: str) -> bool:
-        return self.columns is None or name in self.columns
+        return self.columns is None or name in self.columns or fold(str(name)) in self.by_method
 
-    def also(self, names: Iterable[str]) -> "ColumnsRead":
-        return self if self.columns is None else self._replace(columns=self.columns.union(names))
+    def with_method(self, names: Iterable[str]) -> "ColumnsRead":
+        return self._replace(by_method=frozenset(map(fold, names)))
 
 
 def columns_read(functions: Iterable[Callable[..., Any]], environment: Any = None) -> ColumnsRead:

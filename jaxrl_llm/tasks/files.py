@@ -133,7 +133,7 @@ def from_file(
         [*([math] if rewards is None else rewards), *monitors], environment
     )
     require(not isinstance(columns, str), f"Give the columns as a list: [{columns!r}].")
-    load, sources = functools.partial(load_for, read.also(columns)), _listed(source)
+    load, sources = functools.partial(load_for, read.with_method(columns)), _listed(source)
     if data_weights is not None:
         data_weights = by_name(data_weights, source_names.of_places(sources))
     try:

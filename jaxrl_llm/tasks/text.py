@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.data import conversations, known_columns, pairing, prefills, problems, source_names
+from jaxrl_llm.data.cells import fold
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.rewards import calling, math
 from jaxrl_llm.rewards.calling import RewardFunction
@@ -362,14 +363,16 @@ def origin_of(task: TextTask) -> holding_out.RowsOrigin:
 
 def notes_for(task: TextTask, columns: Collection[str]) -> list[str]:
     """The task's notes for a method that reads these `columns`, which are then not unused."""
-    unsent = [name for name in vars(task)["_unsent"] if name not in columns]
+    read = {*map(fold, columns)}
+    unsent = [name for name in vars(task)["_unsent"] if fold(str(name)) not in read]
     others = [note for note in task.notes if known_columns.UNSENT not in note]
     return others + known_columns.unsent_notes(unsent)
 
 
 def require_unmerged(task: TextTask, columns: Collection[str]) -> None:
     """Refuse a task that has dropped rows which a method that reads `columns` would tell apart."""
-    merged = sorted({*columns} & {*origin_of(task).merged})
+    differing = {fold(str(name)) for name in origin_of(task).merged}
+    merged = sorted(name for name in columns if fold(name) in differing)
     require(
         not merged,
         f"The method reads {', '.join(merged)}, but rows that differ only in such columns were "

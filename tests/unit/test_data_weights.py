@@ -206,7 +206,7 @@ def test_each_source_is_scored_as_it_would_be_alone():
         assert all(scores[f"source/{source}/{name}"] == x for name, x in alone.scores.items())
 
 
-OWN = {"weight": 0.5, "difficulty": 3, "solution": "Add them up, and it is 2.", "hint": "Count."}
+OWN = {"Weight": 0.5, "difficulty": 3, "solution": "Add them up, and it is 2.", "hint": "Count."}
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
@@ -215,7 +215,7 @@ OWN = {"weight": 0.5, "difficulty": 3, "solution": "Add them up, and it is 2.", 
 )
 def test_rows_that_differ_in_a_column_that_the_method_reads_are_kept(save, name, targets):
     first = {"question": "1 + 1?", **targets, **OWN}
-    rows = [first, first, first | {"weight": 2.5}, first | {"solution": "It is 2, by counting."}]
+    rows = [first, first, first | {"Weight": 2.5}, first | {"solution": "It is 2, by counting."}]
     table = "\n".join(",".join(f'"{x}"' for x in line) for line in [first, *map(dict.values, rows)])
     path = save(table if name == "a.csv" else rows, name)
     task = tasks.from_file(path, [anything], columns=["weight", "solution"])
@@ -231,6 +231,6 @@ def test_rows_that_differ_in_a_column_that_the_method_reads_are_kept(save, name,
 
 def test_a_column_that_the_method_reads_is_not_called_unused(save):
     task = tasks.from_file(save([{"question": "1 + 1?", "answer": "2", **OWN}]))
-    assert "not sent to the model: weight, difficulty, hint." in task.notes[-1]
+    assert "not sent to the model: Weight, difficulty, hint." in task.notes[-1]
     assert notes_for(task, {"weight", "hint"})[-1].endswith("model: difficulty.")
     assert "not sent" not in " ".join(notes_for(task, OWN))
