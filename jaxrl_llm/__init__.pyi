@@ -27,11 +27,13 @@ from .jobs.plans import Plan as Plan
 from .jobs.plans import plan as plan
 from .jobs.train import Run as Run
 from .jobs.train import train as train
+from .joining import join as join
 from .method import Method as Method
 from .rollout import Prompts as Prompts
 from .rollout import Rollout as Rollout
 from .rollout import Scores as Scores
 from .starting import join_hosts as join_hosts
+from .step.collecting import RolloutEngine as RolloutEngine
 from .sweeps.sweep import sweep as sweep
 from .variable import Variable as Variable
 

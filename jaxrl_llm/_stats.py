@@ -139,6 +139,13 @@ def moments(x: Array, ddof: Number = 1) -> Moments:
     return Moments(centred * unit, mean * unit, jnp.where(unit > 1, std**2, variance), std, count)
 
 
+def total_reward(rewards: Any) -> Array:
+    """`advantages.total`, which documents it."""
+    each = objectives_first(rewards)
+    missing = jnp.isnan(each)
+    return jnp.where(missing.all(0), jnp.nan, jnp.where(missing, moments(each).mean, each).sum(0))
+
+
 def group_moments(rewards: Array, ddof: Number = 1) -> Moments:
     """The `moments` of each group's rewards. A group of 1 has nothing to compare, so is refused."""
     require(

@@ -15,8 +15,9 @@ from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.critic import Critic
 from jaxrl_llm.diagnostics import Gradients, traces
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.losses import Loss, distill, truncated_importance
+from jaxrl_llm.losses import Loss, distill, score_centred, truncated_importance, truncated_softmax
 from jaxrl_llm.losses.algebra import active_terms, is_pairwise, rescaled
+from jaxrl_llm.losses.sampler_corrections import is_centred
 from jaxrl_llm.losses.terms import Term
 from jaxrl_llm.named_inputs import BY_VOCABULARY, INPUTS, of_shape
 from jaxrl_llm.rollout import Rollout
@@ -27,7 +28,7 @@ _POSITIVE = ("decay_steps", "max_grad_norm", "reference_every", "importance_cap"
 _BELOW_ONE = ("b1", "b2")
 _SWITCHES = (
     *("mask_truncated", "rescore", "offline", "gradient_stats", "reward_free"),
-    "teacher_is_reference",
+    *("teacher_is_reference", "score_centring", "truncated_softmax"),
 )
 _FROM_ZERO = ("lag", "carry", "keep_top")
 COUNTS = ("prompts", "group", "minibatches", "epochs", "sampling_rounds", *_FROM_ZERO)
@@ -62,7 +63,7 @@ class Method:
             place of `engine.sample(prompts)`. It may also name columns of the data, variables,
             `step` and `key`. See `RolloutEngine` and `join`.
         keep_top: How many of the likeliest tokens at each position the sampler keeps, if the method
-            names `top_tokens` or `top_logp`. With 0, that is the policy's `top_k`, or else 32.
+            names `top_tokens` or `top_logp`. With 0, that is 32, or a few more than `top_k`.
         offline: Whether to train on fixed responses, and not on samples of the current policy.
             These are the task's own responses if it has any, or else samples of the starting
             policy.
@@ -90,6 +91,10 @@ class Method:
             with `old_logp` computed by the trainer, as it is with `rescore`. There is no such
             correction if this is None, if the loss is on pairs, or if the loss itself reads both
             `old_logp` and `sampler_logp`.
+        score_centring: Whether to apply `losses.score_centred` to the loss. With `lag` or `carry`
+            and one update in a step, its weight is that of `importance_cap`.
+        truncated_softmax: Whether to apply `losses.truncated_softmax` to the loss, which then
+            trains the distribution that top-k and top-p really sampled from.
         mask_truncated: Whether to leave out of the loss the responses that were cut off at the
             length limit. Their rewards still count in the other responses' advantages.
         rescore: Whether to compute `old_logp` in an extra pass of the trainer, and not take it from
@@ -147,6 +152,8 @@ class Method:
     lag: int = 0
     carry: int = 0
     importance_cap: Number | None = 2.0
+    score_centring: bool = False
+    truncated_softmax: bool = False
     mask_truncated: bool = False
     rescore: bool = False
     distill_coef: Number = 0.0
@@ -223,6 +230,11 @@ class Method:
             "lag and carry are for a method that samples from the policy as it learns, and this "
             "one is offline. Remove them.",
         )
+        require(
+            not (self.collect and self.carry),
+            "collect waits for the responses that it samples, so none can be carried over. Remove "
+            "carry, or use lag.",
+        )
         require(self.carry <= self.prompts, f"carry must be at most prompts, {self.prompts}.")
         for name in SETTINGS:
             value = getattr(self, name)
@@ -244,8 +256,9 @@ def is_stale(method: Method) -> bool:
 
 
 def _is_corrected(method: Method) -> bool:
-    """Whether stale tokens get importance weights. A loss on pairs never gets them."""
-    return is_stale(method) and method.importance_cap is not None and not is_pairwise(method.loss)
+    """Whether stale tokens get importance weights. A loss on pairs or a centred one gets none."""
+    is_exempt = is_pairwise(method.loss) or method.score_centring or is_centred(method.loss)
+    return is_stale(method) and method.importance_cap is not None and not is_exempt
 
 
 def corrects_in_update(method: Method) -> bool:
@@ -275,6 +288,13 @@ def loss_of(method: Method, scales: Sequence[Number] | None = None) -> Loss:
     importance weights for stale tokens, unless the update applies them (see `corrects_in_update`).
     """
     loss = method.loss if scales is None else rescaled(method.loss, scales)
+    if method.truncated_softmax:
+        loss = truncated_softmax(loss)
+    if method.score_centring:
+        # With several updates, the loss's own ratio must do the weighting, so that it can clip.
+        is_weighted = is_stale(method) and method.minibatches * method.epochs == 1
+        cap = method.importance_cap if is_weighted else None
+        loss = score_centred(loss, None if cap is None else truncated_importance(cap))
     loss += method.distill_coef * distill()
     if _is_corrected(method) and rescores(method) and not any(map(_corrects, active_terms(loss))):
         assert method.importance_cap is not None
@@ -287,16 +307,25 @@ def _corrects(term: Term) -> bool:
     return {"old_logp", "sampler_logp"} <= term.inputs
 
 
-def inputs_read(method: Method, by_token: bool = False) -> frozenset[str]:
+def inputs_read(
+    method: Method, by_token: bool = False, with_collect: bool = True
+) -> frozenset[str]:
     """The names of the inputs that any part of `method` reads.
 
     With `by_token`, the parts that need only each response's summed log-probs are left out. These
     are the terms on pairs and the diagnostic `traces`.
     """
     names = _read_outside_loss(method, by_token)
+    if method.collect and with_collect:
+        names |= _by_name.reads(method.collect, 2)
     for term in active_terms(loss_of(method)):
         names |= term.batch_inputs if by_token and term.pairwise else term.inputs
     return frozenset(names)
+
+
+def own_inputs_read(method: Method) -> frozenset[str]:
+    """The names that must be columns of the data, or be attached by the method's `collect`."""
+    return inputs_read(method) - {*INPUTS, *method.variables}
 
 
 def _read_outside_loss(method: Method, by_token: bool = False) -> set[str]:

@@ -36,6 +36,8 @@ INPUTS = {
     # The sampler's likeliest tokens at each position, which it keeps only if they are named.
     "top_tokens": Input(BY_TOP_TOKEN, for_terms=True, dtype=int),
     "top_logp": Input(BY_TOP_TOKEN, for_terms=True, unknown=-1e30),
+    # Those of them that top-k and top-p left to draw from. It is worked out from `top_logp`.
+    "sampling_mask": Input(BY_TOP_TOKEN, for_terms=True, dtype=bool),
     # Each of these costs a pass of a network.
     "ref_logp": Input(BY_TOKEN, for_terms=True),
     "teacher_logp": Input(BY_TOKEN, for_terms=True),
@@ -60,6 +62,7 @@ INPUTS = {
     "state": Input("a stateful advantage's own"),
     "gradients": Input("`diagnostics.Gradients`"),
     "metrics": Input("a dict"),
+    "rollout": Input("a `Rollout`"),  # for variables only
 }
 """A variable may not have one of these names."""
 FOR_TERMS = tuple(name for name, entry in INPUTS.items() if entry.for_terms)

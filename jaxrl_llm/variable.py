@@ -13,11 +13,12 @@ class Variable(NamedTuple):
 
     Attributes:
         initial: The first value: a number, an array or a pytree of them. It may also be a function
-            that takes `num_prompts` and returns the value.
+            that takes `num_prompts` and returns the value. That may also name `max_length`, the
+            most tokens in a response.
         update: A function that is called after each step, and returns the next value. Its first
             argument is the current value. It may also name the step's `metrics`, its `rewards`, its
-            `advantages` (`[P, G]` for P prompts with G responses each), and any input that an
-            advantage may name.
+            `advantages` (`[P, G]` for P prompts with G responses each), the whole `rollout` that it
+            trained on, and any input that an advantage may name.
     """
 
     initial: Any

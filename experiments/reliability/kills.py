@@ -56,9 +56,10 @@ def _result(out: Any, steps: int) -> tuple[list[Any], list[Any]]:
         )
         arrays = jax.tree.leaves(reader.restore(path, restore_args=as_numpy))
         text = "".join(Path(scratch, f"{log}.jsonl").read_text() for log in _LOGS)
+        tokens = [(x.name, x.read_bytes()) for x in sorted(Path(scratch).glob("tokens/*.npz"))]
     lines = map(json.loads, text.splitlines())
     untimed = [{k: x for k, x in line.items() if not _is_timed(k)} for line in lines]
-    return [(x.shape, x.tobytes()) for x in arrays], untimed
+    return [(x.shape, x.tobytes()) for x in arrays] + tokens, untimed
 
 
 def _wait_for_more(hosts: list[Machine], watched: Callable[[], list[Any]]) -> float:

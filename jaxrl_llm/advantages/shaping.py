@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm._stats import Number, constant, divide, moments, objectives_first
+from jaxrl_llm._stats import Number, constant, divide, moments, total_reward
 
 
 def total(rewards: ArrayLike) -> Array:
@@ -26,9 +26,7 @@ def total(rewards: ArrayLike) -> Array:
         >>> print(advantages.total(jnp.array([[[1.0, 0.5], [0, jnp.nan], [0, 0.1]]])))
         [[1.5 0.3 0.1]]
     """
-    each = objectives_first(rewards)
-    missing = jnp.isnan(each)
-    return jnp.where(missing.all(0), jnp.nan, jnp.where(missing, moments(each).mean, each).sum(0))
+    return total_reward(rewards)
 
 
 def untied(rewards: ArrayLike) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 
@@ -64,7 +65,7 @@ def train(flags: Train, stored: StoredJob, inherited: Sequence[str]) -> None:
         has_mesh=True,
         timetable=Timetable(steps=inputs.steps(flags, task), **settings.values(flags, Schedule)),
         out=out,
-        blaming=values.blaming([flags.method or method.name]),
+        blaming=partial(values.blaming, [flags.method or method.name]),
     )
     notes.say(f"Training with {method.name} into {out}")
     train_run(job, donate=True)
@@ -141,7 +142,7 @@ def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
         has_mesh=False,
         timetable=timetable_of(inputs.steps(flags, task)),
         out=out,
-        blaming=values.blaming(names),
+        blaming=partial(values.blaming, names),
     )
     limits = LaneLimits(**settings.values(flags, LaneLimits))
     runs = train_lanes(job, layout, limits, keep_policies=False)

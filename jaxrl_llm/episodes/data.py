@@ -73,10 +73,6 @@ class EpisodeData(Encoded):
             first.close()
             self.longest = max(self.longest, len(self.opening(0, first)))
 
-    def thinks_in(self, id: int) -> bool:
-        """Whether the replies to this prompt have room for a trace."""
-        return id < self.size and (self._must_think or self.thinks(self.rows[id]))
-
     def opening(self, id: int, environment: environments.Environment | None) -> np.ndarray:
         """Return the token ids of prompt `id`, with any text from the environment's `reset`."""
         if environment is None:

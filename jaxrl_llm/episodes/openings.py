@@ -15,17 +15,18 @@ from jaxrl_llm.sampling.slots import Begun
 
 
 def started(
-    data: EpisodeData, ids: np.ndarray, seeds: np.ndarray, group: int
+    data: EpisodeData, ids: np.ndarray, seeds: np.ndarray, wanted: np.ndarray
 ) -> dict[Place, Episode]:
     """Start this host's share of the episodes for the rows `ids`, which are `[..., P]`.
 
-    The hosts divide the first axis, which is the lanes in a sweep and otherwise the prompts.
+    `wanted` `[..., P, G]` marks the places that get one. The hosts divide the first axis, which is
+    the lanes in a sweep and otherwise the prompts.
     """
     mine = hosts.share(np.arange(len(ids)))
     return {
         place: Episode(data, int(ids[place[:-1]]), int(seeds[place[:-1]]))
-        for place in np.ndindex(*ids.shape, group)
-        if place[0] in mine
+        for place in np.ndindex(wanted.shape)
+        if place[0] in mine and wanted[place]
     }
 
 
@@ -50,15 +51,18 @@ def as_arrays(
 
     The episodes of a group have one seed, so they usually open with the same text. If the
     environment gives them different texts, the prompt is the prefix that they share, and the rest
-    of each text becomes the first observation of its response.
+    of each text becomes the first observation of its response. A place with no episode counts as
+    finished.
     """
     shape, table = (*ids.shape, group, data.policy.max_new_tokens), []
     tokens, lengths = np.zeros(shape, np.int32), np.zeros(shape[:-1], np.int32)
+    is_unused = np.ones(lengths.shape, bool)
     for at in np.ndindex(ids.shape):
-        each = [opened[*at, i] for i in range(group)]
-        shared = _common_start(each)
+        each = {i: opened[*at, i] for i in range(group) if (*at, i) in opened}
+        shared = _common_start([*each.values()]) if each else [0]
         table.append(np.array(shared, np.int32))
-        for i, own in enumerate(x[len(shared) :] for x in each):
+        for i, whole in each.items():
+            own, is_unused[*at, i] = whole[len(shared) :], False
             require(
                 shared and len(own) < shape[-1],
                 f"The environment opens the episodes of one group with texts that differ in "
@@ -70,5 +74,5 @@ def as_arrays(
     prompts = padded(table, places, data.limit, data.longest)
     prompts = prompts._replace(ids=ids.astype(np.int32))  # type: ignore[arg-type]
     zeros = np.zeros(shape, np.float32)
-    arrays: Any = tokens, zeros > 0, zeros, zeros, lengths, np.zeros(lengths.shape, bool)
+    arrays: Any = tokens, zeros > 0, zeros, zeros, lengths, is_unused
     return prompts, Begun(*arrays)

@@ -6,6 +6,7 @@ share of the episodes.
 """
 
 import concurrent.futures
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -53,12 +54,14 @@ def respond(
     Single responses take `begun` and `meanwhile`, as in `Engine.sample`. Episodes take
     `seeds(prompts.ids)` for their environments, and call `when_idle` whenever they leave the
     devices with nothing to do. The environments stay open for the rewards, until the next batch or
-    `data.resources.close`.
+    `data.resources.close`. No episode is played at a place that `begun` marks as finished.
     """
     if not isinstance(data, EpisodeData):
         return Sampled(*engine.sample(name, draw, prompts, begun=begun, meanwhile=meanwhile), {})
     ids = np.asarray(prompts.ids)
-    return attempt(data, partial(_play, engine, name, draw, data, ids, seeds(ids), when_idle))
+    wanted = np.ones((*ids.shape, draw.group), bool) if begun is None else ~begun.finished
+    play = partial(_play, engine, name, draw, data, ids, seeds(ids), wanted, when_idle)
+    return attempt(data, play)
 
 
 def attempt(data: Encoded, work: Callable[[], T]) -> T:
@@ -67,13 +70,23 @@ def attempt(data: Encoded, work: Callable[[], T]) -> T:
 
 
 def completions(
-    data: Encoded, rollout: Rollout, episodes: Sequence[Episode], answers_only: bool
+    data: Encoded,
+    rollout: Rollout,
+    episodes: Sequence[Episode],
+    answers_only: bool,
+    wanted: np.ndarray | None = None,
 ) -> list[Completion]:
-    """What the rewards are to see of one lane's `rollout`, and of its `episodes` if it has any."""
-    if not episodes:
-        return data.completions(rollout, answers_only)
+    """What the rewards are to see of one lane's `rollout`, and of its `episodes` if it has any.
+
+    `wanted` `[P, G]` marks the places that hold a response, if not all do.
+    """
     # An episode keeps all its ids, in which a reward for each turn has its place.
-    whole, bare = data.completions(rollout), answers_only and data.has_traces
+    whole = data.completions(rollout, answers_only and not episodes)
+    if wanted is not None:
+        whole = list(itertools.compress(whole, wanted.flat))
+    if not episodes:
+        return whole
+    bare = answers_only and data.has_traces
     return [episode.as_completion(x, bare) for episode, x in zip(episodes, whole, strict=True)]
 
 
@@ -84,12 +97,13 @@ def _play(
     data: EpisodeData,
     ids: np.ndarray,
     seeds: np.ndarray,
+    wanted: np.ndarray,
     when_idle: Callable[[], Any],
 ) -> Sampled:
     data.resources.close()
     engine.check()
     with hosts.together(), engine.interruptible():
-        episodes = openings.started(data, ids, seeds, draw.group)
+        episodes = openings.started(data, ids, seeds, wanted)
         opened = openings.tokenised(data, episodes)
     prompts, begun = openings.as_arrays(data, ids, draw.group, _of_all_hosts(opened))
     for place, episode in episodes.items():
@@ -104,13 +118,14 @@ def _play(
     )
 
     outcomes = _of_all_hosts({at: (x.finished, x.counts) for at, x in episodes.items()})
-    ordered, shape = [outcomes[at] for at in sorted(outcomes)], (*ids.shape, draw.group)
+    ordered, each = [outcomes[at] for at in sorted(outcomes)], np.zeros(wanted.shape, np.float32)
     for count in COUNTS:
-        each = np.reshape([counts[count] for _, counts in ordered], shape)
-        metrics[count] = each.mean((-2, -1), np.float32)
+        each[wanted] = [counts[count] for _, counts in ordered]
+        metrics[count] = each.sum((-2, -1)) / np.float32(np.maximum(wanted.sum((-2, -1)), 1))
     for failures in hosts.gather([x.failures for x in episodes.values()]):
         data.resources.note_failures(failures)
-    finished: Any = np.reshape([finished for finished, _ in ordered], shape)
+    finished: Any = np.zeros_like(wanted)
+    finished[wanted] = [has_finished for has_finished, _ in ordered]
     return Sampled(rollout._replace(finished=finished), metrics, episodes)
 
 

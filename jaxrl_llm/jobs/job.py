@@ -12,12 +12,16 @@ from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run import checks, folder, identity
 from jaxrl_llm.run.choose_source import Sources
+from jaxrl_llm.run.dry_run import OwnInputs
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.storage.paths import AnyPath
+
+Blaming = Callable[[], contextlib.AbstractContextManager[Any]]
+"""Makes a context for running the methods' own code, which explains what that raises."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Job:
     out: AnyPath | None = None
     stacked_optimizer: bool = False
     more_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # to store
+    blaming: Blaming = contextlib.nullcontext
+    _own_inputs: dict[int, OwnInputs] = dataclasses.field(default_factory=dict)  # by group's id
 
     @functools.cached_property
     def _sources(self) -> Sources:
@@ -46,7 +52,11 @@ class Job:
         source = self._sources.make(group.general, self.sizes, compiler)
         fullest = source.setup.replace(method=group.fullest)
         width = source.widest_prompts().tokens.shape[-1]
-        sizes = checks.for_terms(fullest, width, self.progress).sizes
+        with self.blaming():
+            own = self._own_inputs[id(group)] = OwnInputs.of(fullest.columns, source.collected)
+            if own.collected:  # whose shapes `prepare` could not know
+                checks.try_group(group, len(fullest.reward_names), fullest.num_prompts, own)
+        sizes = checks.for_terms(fullest, width, self.progress, own).sizes
         stacked = self.stacked_optimizer
         source.compiler.setup = source.setup.replace(sizes=sizes, stacked_optimizer=stacked)
         return source
@@ -60,7 +70,8 @@ class Job:
         hosts.require_same(folder.plain(found))
         if self.out:
             methods = [group.fullest for group in self.groups]
-            found |= identity.describe_code(methods, self.task, source.setup.num_prompts)
+            own = [self._own_inputs[id(group)] for group in self.groups]
+            found |= identity.describe_code(methods, self.task, source.setup.num_prompts, own)
         return found
 
     def claim(

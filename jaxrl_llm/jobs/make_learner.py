@@ -1,5 +1,6 @@
 """`learner`: the training step as pure functions, for a training loop that the user writes."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,13 @@ from jaxrl_llm.models import frozen, layout
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.recipes import Recipe
 from jaxrl_llm.run import checks
+from jaxrl_llm.run.dry_run import OwnInputs, dry_run
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.interface import Learner
+from jaxrl_llm.step.learner import example
 from jaxrl_llm.step.setup import Needs, Setup
-from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks import DeviceTask, TextTask, columns
 
 
 def learner(
@@ -54,8 +57,8 @@ def learner(
         policy: The policy that training starts from. It is also the reference policy of any KL
             term.
         task: A device task supplies the prompts and rewards for `step`. A text task supplies only
-            its number of prompts and the names of its rewards. With None, the rewards are named
-            `reward_1`, `reward_2` and so on.
+            its number of prompts, its numeric columns and the names of its rewards. With None, the
+            rewards are named `reward_1`, `reward_2` and so on.
         teacher: A frozen policy to distil from, which must use the same token ids as `policy`. None
             means no teacher.
         num_prompts: The number of prompts in your data set. Give it only if there is no `task` and
@@ -92,6 +95,11 @@ def learner(
         method.curriculum is None or isinstance(task, DeviceTask),
         "A curriculum chooses prompts in train and in step. In your own loop you choose them.",
     )
+    require(
+        method.collect is None or isinstance(task, DeviceTask),
+        "collect makes the rollout in train, sweep and step. In your own loop you make it, with "
+        "join and the rollout's with_inputs. Set collect=None.",
+    )
     outline, mesh = TaskOutline(num_prompts or 1, names), mesh or layout.mesh_of(policy)
     devices = Devices(mesh=mesh, micro_batch=micro_batch, sample_batch=sample_batch)
     models = LoadedModels(policy, teacher)
@@ -105,9 +113,17 @@ def learner(
         sizes=job.sizes,
         num_prompts=outline.size,
         reward_names=names,
+        columns=columns.of_task(task, method).numbers if task else {},
     )
     checks.check_policies(setup, job.progress)
-    setup = checks.for_terms(setup).unrounded()  # `init` may be called at any time, and in `jit`
+    own = OwnInputs.of(setup.columns, example(setup) if method.collect else None)
+    if own.collected or setup.needs.own_inputs <= own.columns.keys():
+        if names and (own.collected or own.columns):
+            dry_run(method, len(names), outline.size, own)
+        setup = checks.for_terms(setup, own=own)
+    else:  # The rollouts will bring the other inputs, so the terms cannot be tried beforehand.
+        setup = setup.replace(sizes=dataclasses.replace(setup.sizes, whole_groups=True))
+    setup = setup.unrounded()  # `init` may be called at any time, and in `jit`
     if setup.sizes.mesh:
         setup = frozen.follow(
             setup, jax.device_put(setup, layout.shardings(setup, setup.sizes.mesh))

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from jaxrl_llm import hosts, starting
 from jaxrl_llm.errors import require, require_seed
 from jaxrl_llm.jobs import meshes
-from jaxrl_llm.jobs.job import Job
+from jaxrl_llm.jobs.job import Blaming, Job
 from jaxrl_llm.jobs.models import Models
 from jaxrl_llm.run import checks, identity, migrations
 from jaxrl_llm.run.choose_source import with_limits
-from jaxrl_llm.run.dry_run import dry_run
-from jaxrl_llm.run.lane_groups import LaneGroup, check_traceable
+from jaxrl_llm.run.dry_run import OwnInputs, dry_run
+from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.stored import StoredJob
@@ -21,7 +21,7 @@ from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.storage.paths import Place, at
-from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks import DeviceTask, TextTask, columns
 
 
 class TaskOutline(NamedTuple):
@@ -41,7 +41,7 @@ def prepare(
     timetable: Timetable | None = None,
     out: Place | None = None,
     progress: bool = True,
-    blaming: contextlib.AbstractContextManager[None] | None = None,
+    blaming: Blaming = contextlib.nullcontext,
 ) -> Job:
     """Join the hosts, check the job, choose its mesh, load its models and read its folder.
 
@@ -51,7 +51,6 @@ def prepare(
         groups: The lanes to train. A run has one group of one lane.
         has_mesh: Whether a step is spread over a mesh. If not, each lane has one device.
         timetable: When to save, evaluate and stop. A learner or a plan has none, and no `out`.
-        blaming: A context for the checks that run the methods' code, to explain what that raises.
     """
     if timetable:
         starting.join_unless_settled()
@@ -62,7 +61,7 @@ def prepare(
             "track, profile and keep_best need a run folder. Give out.",
         )
     shown, sizes = Progress(progress), Sizes(devices.micro_batch, devices.sample_batch)
-    with blaming or contextlib.nullcontext():
+    with blaming():
         for group in groups:
             _check(group, task, models.has_teacher, devices)
     if timetable and devices.sample_batch:
@@ -72,7 +71,7 @@ def prepare(
         (group,) = groups
         sizes = meshes.for_training(group.fullest, models, task, devices, shown)
     policy, teacher = models.load(dict(sizes.mesh.shape) if sizes.mesh else None)
-    job = Job(groups, policy, policy, teacher, task, devices, sizes, shown)
+    job = Job(groups, policy, policy, teacher, task, devices, sizes, shown, blaming=blaming)
     if timetable is None:
         return job
 
@@ -100,10 +99,11 @@ def _check(group: LaneGroup, task: Any, has_teacher: bool, devices: Devices) -> 
     method = group.fullest
     if isinstance(task, TaskOutline):
         checks.require_teacher(method, has_teacher)
-        if task.reward_names:
+        if task.reward_names and not (method.collect or Needs.of(method).own_inputs):
             dry_run(method, len(task.reward_names), task.size)
         return
     checks.check_method(method, task, has_teacher)
     checks.check_sampler_devices(devices.sampler_devices, method, task)
-    if group.lanes[0].numbers:
-        check_traceable(group, len(task.reward_names), checks.size_of(task))
+    if not method.collect:  # which is tried once the length of a response is known
+        own = OwnInputs.of(columns.of_task(task, method).numbers)
+        checks.try_group(group, len(task.reward_names), checks.size_of(task), own)

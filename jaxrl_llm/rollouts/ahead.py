@@ -19,7 +19,7 @@ from jaxrl_llm.rewards.calling import are_collective
 from jaxrl_llm.rollouts.collect import Collected, Collector, Round
 from jaxrl_llm.rollouts.source import Logs
 from jaxrl_llm.rollouts.timing import Stopwatch
-from jaxrl_llm.rollouts.updating import Updater
+from jaxrl_llm.rollouts.updating import Learnt, Updater
 from jaxrl_llm.step import lag, metrics
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
@@ -54,28 +54,34 @@ class Ahead:
         oldest, ahead = self._look(state)
 
         @functools.cache
-        def update() -> tuple[State, dict[str, Any]]:
+        def update() -> Learnt:
             """Returns at once, with arrays that the devices are still computing."""
             return self.updater.learn(state, oldest, None)
 
         def sample_next(this: Round) -> None:
-            updated, _ = update()
-            later = updated._replace(step=ahead.step + 1, position=ahead.position + method.prompts)
+            position = ahead.position + method.prompts
+            later = update().state._replace(step=ahead.step + 1, position=position)
             self._early = collector.sample(later._replace(carried=this.carried), 0)
 
         if collector.is_apart:
             # The weights are sent first, or their copying would wait for the update.
             ahead = ahead._replace(params=collector.for_sampler(ahead).params)
             update()
-        early, self._early = self._early, None
-        first = early or collector.sample(ahead, 0, when_idle=update)
-        updated, learnt = update()
-        goes_on = self._samples_early and number + 1 < collector.steps
-        meanwhile = functools.partial(sample_next, first) if goes_on else None
-        collected = collector.collect(ahead, watch, first, meanwhile)
-        updated, sampled = self._push(updated, collected)
+        if method.collect:  # which samples and grades in an order of its own
+            is_free = not are_collective(collector.grader.functions)
+            collected = collector.collect(ahead, watch, None, update if is_free else None)
+        else:
+            early, self._early = self._early, None
+            first = early or collector.sample(ahead, 0, when_idle=update)
+            update()
+            goes_on = self._samples_early and number + 1 < collector.steps
+            meanwhile = functools.partial(sample_next, first) if goes_on else None
+            collected = collector.collect(ahead, watch, first, meanwhile)
+        learnt = update()
+        logs = collected.logs | learnt.logs(number + 1 - method.lag)
+        updated, sampled = self._push(learnt.state, collected)
         watch.lap("update_seconds", updated)
-        return updated, jax.device_get(learnt | sampled) | collected.metrics, collected.logs
+        return updated, jax.device_get(learnt.metrics | sampled) | collected.metrics, logs
 
     @property
     def _samples_early(self) -> bool:

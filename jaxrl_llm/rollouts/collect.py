@@ -15,24 +15,28 @@ import numpy as np
 from jaxrl_llm import hosts
 from jaxrl_llm.episodes import player
 from jaxrl_llm.episodes.player import Sampled
+from jaxrl_llm.errors import require
 from jaxrl_llm.hosts import stopping
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import running
 from jaxrl_llm.rewards.calling import grades_by_group
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.rollouts import padding
+from jaxrl_llm.rollouts import padding, replaying
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import Logs, check_range, pair_lines, stacked
 from jaxrl_llm.rollouts.step_rewards import StepRewards
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.sampling.engine import Draw, Engine, Meanwhile
 from jaxrl_llm.sampling.generate import Sampler
-from jaxrl_llm.step import carry, learner, order
+from jaxrl_llm.step import carry, order, responding
 from jaxrl_llm.step.carry import Carried
 from jaxrl_llm.step.experience import Experience, select
+from jaxrl_llm.step.requests import Answer, Call, Lookup, Request
+from jaxrl_llm.step.responding import groups_to_end, written
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
+from jaxrl_llm.tasks.columns import TextColumns
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.environments import seed_of
 
@@ -57,6 +61,39 @@ class Collected(NamedTuple):
 
 
 @dataclasses.dataclass
+class _Grading:
+    """One round under way, whose batches are graded as they are sampled."""
+
+    state: State
+    attempt: int
+    rewards: StepRewards
+    watch: Stopwatch
+    is_full: np.ndarray  # whether each lane ignores this round
+    while_grading: Callable[[], Any] | None  # feeds the devices while the first batch is graded
+    _openings: dict[Any, bytes] = dataclasses.field(default_factory=dict)
+
+    def graded(self, sampled: Sampled) -> Rollout:
+        self.watch.lap("sample_seconds")
+        stopping.check()
+        meanwhile, self.while_grading = self.while_grading, None
+        rollout = self.rewards.grade(sampled, self.is_full, meanwhile)
+        stopping.check()
+        return rollout
+
+    def with_same_openings(self, data: Encoded, sampled: Sampled, wanted: np.ndarray) -> Sampled:
+        """Widen the prompts of episodes, which must open alike in each call so as to be joined."""
+        prompts = padding.at_full_width(data, sampled.rollout.prompts)
+        for at in map(tuple, np.argwhere(wanted.any(-1)) if data.task.environment else ()):
+            text = np.asarray(prompts.tokens[at]).tobytes()
+            require(
+                self._openings.setdefault((at, int(prompts.ids[at])), text) == text,
+                "collect plays a prompt in several calls, and the environment opened it with "
+                "different texts. Have reset use its seed.",
+            )
+        return sampled._replace(rollout=sampled.rollout._replace(prompts=prompts))
+
+
+@dataclasses.dataclass
 class Collector:
     """Makes each step's graded groups from the rows of `data`."""
 
@@ -64,6 +101,7 @@ class Collector:
     engine: Engine  # which has a compiler of its own if other devices sample
     grader: Grader
     data: Encoded
+    texts: TextColumns
     steps: int  # in the whole run, which rewards may ask
     _grading_is_slow: bool = True  # as the last round showed
 
@@ -91,39 +129,39 @@ class Collector:
         first: Round | None,
         while_grading: Callable[[], Any] | None,
     ) -> Collected:
-        setup, experience, carried = self.compiler.setup, None, None
+        setup, experience, shown = self.compiler.setup, None, None
         rewards = StepRewards(self.grader, self.compiler, self.data, state.step, self.steps)
         for attempt in range(setup.method.sampling_rounds):
-            rewards.begin_round(attempt)
-            if first and attempt == 0:
-                new = first
-            else:
-                overlaps = not state.step.shape and self._grades_while_sampling
-                new = self.sample(state, attempt, rewards.grade_ended if overlaps else None)
-            watch.lap("sample_seconds")
-            stopping.check()
-
             # A sweep's lane that is full samples on only because others do, and ignores the round.
             is_full = np.full(state.step.shape, experience.kept.all(-1) if experience else False)
-            carried = _unless_full(is_full, carried, new.carried)
-            state = state._replace(carried=carried)
-            graded = rewards.grade(new.sampled, is_full, while_grading if attempt == 0 else None)
-            experience = selected(self.compiler, self.data, graded, experience, new.sampled.metrics)
+            now = _Grading(state, attempt, rewards, watch, is_full, while_grading)
+            if setup.method.collect:
+                experience = self._own_round(now, experience)
+            else:
+                rewards.begin(attempt, np.ones((*is_full.shape, *setup.needs.shape), bool))
+                new = first or self.sample(state, attempt, self._meanwhile(now))
+                state = state._replace(carried=_unless_full(is_full, state.carried, new.carried))
+                graded = now.graded(new.sampled)
+                experience = selected(
+                    self.compiler, self.data, graded, experience, new.sampled.metrics
+                )
+                shown = shown or graded.map_responses(lambda x: x[:, : setup.method.group])
             watch.lap("reward_seconds")
-            stopping.check()
+            first = while_grading = None
             if experience.kept.all():
                 break
 
         assert experience is not None
         check_range(self.compiler, experience.lowest, experience.highest)
-        logs = {"samples": rewards.samples}
+        logs: Logs = {}
         if not state.step.shape:
             slow = _CPU_OVERLAP if setup.sizes.platform == "cpu" else _ACCELERATOR_OVERLAP
             self._grading_is_slow = max(hosts.gather(rewards.seconds)) > slow
+            trained = experience.rollout  # a pair is shown with the group that it came from
+            logs = rewards.samples.logs(shown if shown and setup.needs.pairs else trained)
             if setup.needs.pairs and not self.data.task.has_episodes:
-                pairs = experience.rollout
-                logs["pairs"] = pair_lines(pairs, experience.kept, self.data.written(pairs))
-        return Collected(experience, rewards.metrics(), logs, carried)
+                logs["pairs"] = pair_lines(trained, experience.kept, self.data.written(trained))
+        return Collected(experience, rewards.metrics(), logs, state.carried)
 
     def sample(
         self,
@@ -134,13 +172,12 @@ class Collector:
     ) -> Round:
         """Choose a round's prompts and sample their responses. `player.respond` has the rest."""
         setup, ids = self.compiler.setup, chosen_rows(self.compiler, state, attempt)
-        draw = _RoundDraw(
-            group=setup.needs.responses,
-            in_one_call=not running.has_slots(self.data.policy),
-            state=self.for_sampler(state),
-            attempt=np.full(state.step.shape, attempt, np.int32),
-        )
-        respond = partial(self._respond, partial(self._seeds, state, attempt))
+        draw = self._draw(state, attempt, setup.needs.responses)
+
+        def respond(draw: Draw, ids: np.ndarray, **options: Any) -> Sampled:
+            prompts = self.prompts(ids, padding.is_free(self.data))
+            return self._respond(state, attempt, draw, prompts, **options)
+
         if (carried := state.carried) is None:
             return Round(respond(draw, ids, meanwhile=meanwhile, when_idle=when_idle))
 
@@ -152,11 +189,62 @@ class Collector:
         ended, carried = carry.split(sampled.rollout, wanted)
         return Round(sampled._replace(rollout=ended), carried)
 
+    def _own_round(self, now: _Grading, earlier: Experience | None) -> Experience:
+        """A round that the method's `collect` makes. `replaying.py` explains the loop."""
+        state, attempts = now.state, np.full(now.state.step.shape, now.attempt, np.int32)
+        ids, answers = chosen_rows(self.compiler, state, now.attempt), list[Answer]()
+        prompts = padding.at_full_width(self.data, self.prompts(ids, widest=True))
+        given = replaying.small(state), prompts, self.texts.at(prompts.ids), attempts
+        while True:
+            found = self.compiler("_collect", replaying.next_request, *given, answers, earlier)
+            found = jax.device_get(found)
+            if isinstance(found, Experience):
+                return found
+            answers.append(self._answer(now, found))
+
+    def _answer(self, now: _Grading, request: Request | Lookup) -> Answer:
+        """Sample or score the responses that `collect` asks for, and grade them."""
+        data, known = self.data, len(self.data.tokens)
+        ids = request.ids if isinstance(request, Lookup) else request.prompts.ids
+        require(
+            ids.min() >= 0 and ids.max() < known,
+            f"collect asked for prompts with ids from {ids.min()} to {ids.max()}, and the data's "
+            f"run from 0 to {known - 1}. Start a buffer's ids at 0, and skip its unused places.",
+        )
+        if isinstance(request, Lookup):
+            return Answer(padding.at_full_width(data, data.prompts(ids, data.longest)))
+
+        call, prompts, wanted, begun = request
+        now.rewards.begin(now.attempt, wanted, call.rank)
+        if call.is_given:
+            args = self.for_sampler(now.state), request, self.texts.endings(ids)
+            scored = self.engine.compiler("the pass over given responses", written, *args)
+            sampled = Sampled(jax.device_get(scored), {}, {})
+        else:
+            draw = self._draw(now.state, now.attempt, call.group)
+            draw = draw.replace(call=call, enough=groups_to_end(prompts, call))
+            options = {"begun": begun, "meanwhile": self._meanwhile(now)}
+            sampled = self._respond(now.state, now.attempt, draw, prompts, **options)
+            sampled = now.with_same_openings(data, sampled, wanted)
+        graded = now.graded(sampled)
+        now.watch.lap("reward_seconds")
+        return Answer(graded.prompts, graded, sampled.metrics)
+
+    def _draw(self, state: State, attempt: int, group: int) -> "_RoundDraw":
+        return _RoundDraw(
+            group=group,
+            in_one_call=not running.has_slots(self.data.policy),
+            state=self.for_sampler(state),
+            attempt=np.full(state.step.shape, attempt, np.int32),
+        )
+
     def _respond(
-        self, seeds: Callable[..., np.ndarray], draw: Draw, ids: np.ndarray, **options: Any
+        self, state: State, attempt: int, draw: Draw, prompts: Prompts, **options: Any
     ) -> Sampled:
-        prompts, name = self.prompts(ids, padding.is_free(self.data)), "the sampler"
-        if not self.data.task.has_episodes:  # whose prompts are not known until they start
+        name, seeds = "the sampler", partial(self._seeds, state, attempt)
+        if self.compiler.setup.method.collect:
+            name += f" of {prompts.ids.shape[-1]} groups of {draw.group}"
+        elif not self.data.task.has_episodes:  # whose prompts are not known until they start
             name += f" for prompts of {prompts.tokens.shape[-1]} tokens"
         return player.respond(self.engine, name, draw, self.data, prompts, seeds, **options)
 
@@ -187,9 +275,10 @@ class Collector:
         """Whether other devices sample than those that train."""
         return self.engine.compiler is not self.compiler
 
-    @property
-    def _grades_while_sampling(self) -> bool:
-        return self._grading_is_slow and any(map(grades_by_group, self.grader.functions))
+    def _meanwhile(self, now: _Grading) -> Meanwhile | None:
+        """What grades a run's ended groups while it samples the others, if that is worth it."""
+        overlaps = self._grading_is_slow and any(map(grades_by_group, self.grader.functions))
+        return now.rewards.grade_ended if overlaps and not now.state.step.shape else None
 
 
 def chosen_rows(compiler: RunCompiler, state: State, attempt: int) -> np.ndarray:
@@ -222,12 +311,13 @@ class _RoundDraw(Draw, kw_only=True):
 
     state: State
     attempt: Any
+    call: Call | None = None
 
     def sampler(self, setup: Setup, prompts: Prompts) -> Sampler:
-        return learner.sampler(setup, self.state, prompts, self.attempt)
+        return responding.sampler(setup, self.state, prompts, self.attempt, self.call)
 
     def own_sample(self, setup: Setup, prompts: Prompts) -> Rollout:
-        return learner.sample(setup, self.state, prompts, self.attempt)[0]
+        return responding.sample(setup, self.state, prompts, self.attempt, self.call)[0]
 
 
 def _same(setup: Setup, arrays: Any) -> Any:
@@ -238,7 +328,7 @@ def _unless_full(
     is_full: np.ndarray, before: Carried | None, after: Carried | None
 ) -> Carried | None:
     """The groups that are carried `after` a round, or in a lane that was full, those `before`."""
-    if before is None:
+    if before is None or not is_full.any():
         return after
     kept: Carried = jax.tree.map(lambda x, y: np.where(is_full, x.T, y.T).T, before, after)
     return kept

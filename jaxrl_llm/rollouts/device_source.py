@@ -14,6 +14,7 @@ from jaxrl_llm.hosts import stopping
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts.source import RolloutSource, Segment, check_range, pair_lines
 from jaxrl_llm.step import learner
+from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 
@@ -61,6 +62,9 @@ def _saved_pairs(rollout: Rollout, kept: np.ndarray) -> list[dict[str, Any]]:
 class DeviceSource(RolloutSource):
     def widest_prompts(self) -> Prompts:
         return learner.task_prompts(self.setup, jnp.zeros(self.setup.method.prompts, jnp.int32))
+
+    def example(self) -> Experience:
+        return learner.example(self.setup)
 
     def stride(self, steps: int) -> int:
         return -(-steps // 10)

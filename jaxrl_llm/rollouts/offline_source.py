@@ -52,7 +52,7 @@ class OfflineSource(RolloutSource):
         rollout = data.rollout(chosen_rows(compiler, state, 0), padding.is_free(data))
         experience = selected(compiler, data, rollout)
         check_range(compiler, experience.lowest, experience.highest)
-        state, metrics = Updater(compiler, data, self.informed).learn(state, experience, watch)
+        state, metrics, *_ = Updater(compiler, data, self.informed).learn(state, experience, watch)
         return Segment.of_one_step(state, jax.device_get(metrics), {}, watch)
 
     def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:

@@ -23,17 +23,27 @@ def for_selection(data: Encoded, prompts: Prompts) -> Prompts:
     Their ids are enough, except in episodes, where an environment writes part of each prompt.
     """
     if isinstance(data, EpisodeData):
-        return _with_width(prompts, data.limit)
+        return at_full_width(data, prompts)
     return Prompts(prompts.ids, None, None)  # type: ignore[arg-type]
 
 
-def for_update(data: Encoded, rollout: Rollout) -> Rollout:
-    """The rollout with its prompts' tokens, and with little padding if that has a cost."""
+def at_full_width(data: Encoded, prompts: Prompts) -> Prompts:
+    """Prompts with room for whatever an environment may write into them."""
+    return _with_width(prompts, data.limit) if isinstance(data, EpisodeData) else prompts
+
+
+def for_update(data: Encoded, rollout: Rollout, keeps_length: bool = False) -> Rollout:
+    """The rollout with its prompts' tokens, and with little padding if that has a cost.
+
+    With `keeps_length`, the responses stay as long as they are.
+    """
     if isinstance(data, EpisodeData):
         longest = max(int(rollout.prompts.mask.sum(-1).max()), data.longest)
         return rollout._replace(prompts=_with_width(rollout.prompts, bucket(longest, data.limit)))
+    if rollout.prompts.tokens is not None:  # a method's own `collect` made it
+        return rollout
     ids = np.asarray(rollout.prompts.ids)
-    if is_free(data):
+    if is_free(data) or keeps_length:
         return rollout._replace(prompts=data.prompts(ids, data.longest))
     length = bucket(int(lengths_of(rollout.mask).max()), data.policy.max_new_tokens)
     names = ("tokens", "mask", "logp", "entropy", "token_rewards")

@@ -1,18 +1,21 @@
 """What the loop asks of a source of rollouts."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl_llm.errors import require
 from jaxrl_llm.method import check_rewards
 from jaxrl_llm.models import frozen
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.step import learner
+from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 
@@ -61,6 +64,15 @@ class RolloutSource:
         """A batch of the largest shape that a step will see."""
         raise NotImplementedError
 
+    def example(self) -> Experience:
+        """The shapes of what one lane's step trains on. This traces the method's `collect`."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def collected(self) -> Experience | None:
+        """The `example`, if the method has a `collect` of its own."""
+        return self.example() if self.setup.method.collect else None
+
     def stride(self, steps: int) -> int:
         """The default number of steps between checkpoints."""
         return 20
@@ -100,6 +112,11 @@ class RolloutSource:
 def check_range(compiler: RunCompiler, lowest: Any, highest: Any) -> None:
     """Refuse rewards outside the range of their lane's method."""
     for lane, method in compiler.methods().items():
+        require(
+            not (method.collect and np.isinf(np.append(lowest[lane], highest[lane])).any()),
+            "collect returned an infinite reward, or joined responses to different prompts in one "
+            "group. For groups of other prompts, use join(..., axis=0).",
+        )
         check_rewards(method, lowest[lane], highest[lane])
 
 

@@ -1,7 +1,7 @@
 """Give a step's responses their rewards, with each host grading its own share of them."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,23 +9,20 @@ import jax
 import numpy as np
 
 from jaxrl_llm import hosts
-from jaxrl_llm.episodes.episode import Episode
 from jaxrl_llm.episodes.player import Sampled
 from jaxrl_llm.rewards import by_token
 from jaxrl_llm.rewards.calling import names_of
 from jaxrl_llm.rewards.final_answers import text_of
-from jaxrl_llm.rewards.grading import Completion, Grader, Lists, arguments, mean_score
+from jaxrl_llm.rewards.grading import Completion, Grader, Lists, mean_score
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.rollouts.compiler import RunCompiler
+from jaxrl_llm.rollouts.samples import GradedBatch, SampleLog
 from jaxrl_llm.rollouts.scores import RoundScores
 from jaxrl_llm.rollouts.source import stacked
 from jaxrl_llm.sampling.engine import Place, beside
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.environments import is_own_reward
-
-# A column from `log_extra` with one of these names is saved as `extra/NAME`.
-_OWN_COLUMNS = ("step", "prompt", "completion", "finished", "rewards")
 
 
 class _HostShare(NamedTuple):
@@ -35,7 +32,7 @@ class _HostShare(NamedTuple):
     rewards: np.ndarray
     token_rewards: np.ndarray | None
     trace_lengths: Any
-    log: dict[str, Any]
+    log: dict[str, "_Noted"]
 
 
 def places_rewards(needs: Needs) -> bool:
@@ -43,11 +40,19 @@ def places_rewards(needs: Needs) -> bool:
     return "token_rewards" in needs.inputs and not needs.pairs
 
 
-class StepRewards:
-    """Grades the rounds of one step, and keeps what the rewards and the monitors log.
+class _Noted(NamedTuple):
+    """A value that a reward has logged, or a monitor's mean."""
 
-    Each round takes `begin_round`, perhaps `grade_ended` a few times, and then `grade`. `step`
-    counts each lane's finished steps, of `steps` in all. `samples` is the first group as text.
+    value: Any
+    responses: int  # that it describes
+    rank: int  # as in `Call.rank`
+
+
+class StepRewards:
+    """Grades the batches of one step, and keeps what the rewards and the monitors log.
+
+    Each batch takes `begin`, perhaps `grade_ended` a few times, and then `grade`. `step` counts
+    each lane's finished steps, of `steps` in all.
     """
 
     def __init__(
@@ -57,27 +62,29 @@ class StepRewards:
         self._setup, self._progress = compiler.setup, compiler.progress
         self._lanes, self._when = step.shape, (int(np.max(step)), steps)
         self._mine: dict[Place, RoundScores] = {}
-        # Each lane's values of each metric.
-        self._noted: dict[Place, dict[str, list[Any]]] = {
+        self._ranks: list[int] = []  # of each batch so far
+        self._noted: dict[Place, dict[str, list[_Noted]]] = {
             lane: collections.defaultdict(list) for lane in np.ndindex(self._lanes)
         }
-        self.samples: list[dict[str, Any]] = []
+        self.samples = SampleLog(data)
+        self.seconds = 0.0  # that this host's rewards took for the slowest batch
 
-    def begin_round(self, attempt: int) -> None:
-        """Make room for this host's share: some of a sweep's lanes, or some of a run's groups.
+    def begin(self, attempt: int, wanted: np.ndarray, rank: int = 0) -> None:
+        """Make room for this host's share of the `wanted` places `[..., P, G]`.
 
-        Monitors see only a step's first round.
+        That is some of a sweep's lanes, or some of a run's groups. Monitors see only a step's first
+        round, and not the continuations of responses that they have seen.
         """
-        grader, needs = self._grader, self._setup.needs
-        count = len(grader.functions if attempt == 0 else grader.rewards)
+        grader, pairs = self._grader, self._setup.needs.pairs
+        is_watched = attempt == 0 and not (rank == 1 and 0 in self._ranks)
+        count = len(grader.functions if is_watched else grader.rewards)
+        self._ranks.append(rank)
+        shares: dict[Place, np.ndarray] = {(): hosts.share(wanted)}
         if self._lanes:
-            lanes: list[Place] = [(int(i),) for i in hosts.share(np.arange(*self._lanes))]
-            groups = needs.prompts
-        else:
-            lanes, groups = [()], len(hosts.share(np.arange(needs.prompts)))
-        shape = groups, needs.responses, count
+            shares = {(int(i),): wanted[i] for i in hosts.share(np.arange(*self._lanes))}
         self._mine = {
-            lane: RoundScores(grader, self._data, shape, needs.pairs, *self._when) for lane in lanes
+            lane: RoundScores(grader, self._data, own, count, pairs, *self._when)
+            for lane, own in shares.items()
         }
 
     def grade_ended(self, rollout: Rollout, ended: np.ndarray) -> None:
@@ -112,15 +119,11 @@ class StepRewards:
         rollout: Rollout = stacked(graded, self._lanes)
         return rollout
 
-    @property
-    def seconds(self) -> float:
-        """How long this host's rewards took in the last round."""
-        return sum(scores.seconds for scores in self._mine.values())
-
     def metrics(self) -> dict[str, Any]:
-        """What was logged, over all the rounds."""
+        """What was logged, over all the batches."""
         names = dict.fromkeys(name for own in self._noted.values() for name in own)
-        totals = [{name: _total(own[name]) for name in names} for own in self._noted.values()]
+        rank = min(*self._ranks, 1)
+        totals = [{x: _total(own[x], rank) for x in names} for own in self._noted.values()]
         return dict(stacked(totals, self._lanes))
 
     def _grade_share(self, sampled: Sampled, lane: Place) -> _HostShare:
@@ -129,40 +132,23 @@ class StepRewards:
         completions = own.finish(rollout, episodes)
         scores, log, count = own.scores, own.log, len(self._grader.rewards)
         extra = {name: log.pop(name) for name in [*log] if name.startswith("extra/")}
-        self.samples = self.samples or self._first_group(completions, episodes, scores, extra)
+        if not lane:
+            messages = {place: x.messages for place, x in zip(completions, episodes, strict=False)}
+            is_given = self._ranks[-1] == 2
+            self.samples.add(GradedBatch(rollout, completions, messages, scores, extra, is_given))
+        self.seconds = max(self.seconds, own.seconds)
         rewards = scores[..., :count] if count else np.zeros((*scores.shape[:2], 1), np.float32)
         lists = {place: given for place, given in own.lists.items() if place[1] < count}
         rewards, token_rewards = self._on_tokens(rollout, completions, rewards, lists)
-        return _HostShare(scores, rewards, token_rewards, self._data.trace_lengths(rollout), log)
-
-    def _first_group(
-        self,
-        completions: Sequence[Completion],
-        episodes: Sequence[Episode],
-        scores: np.ndarray,
-        extra: dict[str, list[Any]],
-    ) -> list[dict[str, Any]]:
-        """Lines for `samples.jsonl`, with the `extra` columns that rewards have logged."""
-        group, names = completions[: self._setup.method.group], self._data.task.reward_names
-        # An episode is shown as the model read it, where rewards may get a tool's own list.
-        shown = [x.messages for x in episodes] or arguments(group)["completions"]
-        samples = [
-            {
-                "prompt": completion.prompt,
-                "completion": shown[i],
-                "finished": completion.finished,
-                "rewards": dict(zip(names, scores[0, i].tolist(), strict=False)),
-            }
-            for i, completion in enumerate(group)
-        ]
-        for name, values in extra.items():
-            column = name.removeprefix("extra/")
-            for sample, value in zip(samples, values, strict=False):
-                sample[name if column in _OWN_COLUMNS else column] = value
-        return samples
+        noted = {name: _Noted(x, len(completions), self._ranks[-1]) for name, x in log.items()}
+        return _HostShare(scores, rewards, token_rewards, self._data.trace_lengths(rollout), noted)
 
     def _on_tokens(
-        self, rollout: Rollout, completions: list[Completion], rewards: np.ndarray, lists: Lists
+        self,
+        rollout: Rollout,
+        completions: dict[int, Completion],
+        rewards: np.ndarray,
+        lists: Lists,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Move the rewards that were given by token or by span from their responses to tokens."""
         if not places_rewards(self._setup.needs):
@@ -182,19 +168,24 @@ class StepRewards:
             earned[response][rollout.mask[response], k], rewards[response][k] = each, 0
         return rewards, earned
 
-    def _note(self, lane: Place, logs: list[dict[str, Any]], scores: np.ndarray) -> None:
-        """Keep the hosts' `logs`, and the mean of each monitor that has seen this round."""
-        noted, group = self._noted[lane], self._setup.method.group
+    def _note(self, lane: Place, logs: list[dict[str, _Noted]], scores: np.ndarray) -> None:
+        """Keep the hosts' `logs`, and the mean of each monitor that has seen this batch."""
+        noted, method = self._noted[lane], self._setup.method
         for log in logs:
             for name, value in log.items():
                 noted[f"rewards/{name}"].append(value)
+        group = None if method.collect else method.group  # which leaves out a greedy response
         watched = np.moveaxis(scores[:, :group, len(self._grader.rewards) :], -1, 0)
         for name, own in zip(names_of(self._grader.monitors), watched, strict=False):
-            noted[f"monitor/{name}"].append(float(mean_score(own, (0, 1))))
+            mean, known = float(mean_score(own, (0, 1))), int((~np.isnan(own)).sum())
+            noted[f"monitor/{name}"].append(_Noted(mean, known, self._ranks[-1]))
 
 
-def _total(values: list[Any]) -> Any:
-    """Counts, which are whole numbers, add up. Anything else is averaged where it is known."""
-    if values and isinstance(values[0], int):
-        return sum(values)
-    return float(mean_score(np.array(values, float), 0))
+def _total(noted: list[_Noted], rank: int) -> Any:
+    """Counts, which are whole numbers, add up. Anything else is a mean over the calls of `rank`."""
+    if noted and isinstance(noted[0].value, int):
+        return sum(x.value for x in noted)
+    known = [x for x in noted if x.rank == rank and not np.isnan(x.value)]
+    if not known:
+        return float("nan")
+    return float(np.average([x.value for x in known], weights=[x.responses for x in known]))

@@ -13,10 +13,10 @@ from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.resources import ON_MAIN_THREAD
 from jaxrl_llm.rewards import maths
 from jaxrl_llm.rewards.grading import Grader
-from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.rollouts import held_out
+from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.rollouts import held_out, padding, replaying
 from jaxrl_llm.rollouts.ahead import Ahead
-from jaxrl_llm.rollouts.collect import Collector, selected
+from jaxrl_llm.rollouts.collect import Collector
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import RolloutSource, Segment, stacked
 from jaxrl_llm.rollouts.step_rewards import places_rewards
@@ -25,8 +25,11 @@ from jaxrl_llm.rollouts.updating import Updater
 from jaxrl_llm.sampling.engine import Engine
 from jaxrl_llm.step import lag, order
 from jaxrl_llm.step.carry import Carried
+from jaxrl_llm.step.experience import Experience, select
+from jaxrl_llm.step.requests import blank
 from jaxrl_llm.step.sizes import Sizes
-from jaxrl_llm.step.state import State
+from jaxrl_llm.step.state import State, without_weights
+from jaxrl_llm.tasks.columns import TextColumns
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.environments import CLOSE_SECONDS
 from jaxrl_llm.tasks.privileged import Privileged
@@ -43,11 +46,15 @@ class TextSource(RolloutSource):
     held_out_data: Encoded | None
     steps: int  # in the whole run, which rewards may ask
     informed: Mapping[str, Privileged]  # the prompts of a privileged "critic" or "teacher"
+    texts: TextColumns
+    held_out_informed: Privileged | None = None  # the teacher's
 
     def __post_init__(self) -> None:
         task, self._engine = self.data.task, Engine(self.compiler, self.compiler.progress.clock)
         grader = Grader(task.rewards, task.monitors, self._engine.interruptible)
-        self._collector = Collector(self.compiler, self._engine, grader, self.data, self.steps)
+        self._collector = Collector(
+            self.compiler, self._engine, grader, self.data, self.texts, self.steps
+        )
         self._updater = Updater(self.compiler, self.data, self.informed)
         self._ahead = Ahead(self._collector, self._updater)
         self._warned_of: set[str] = set()
@@ -59,16 +66,19 @@ class TextSource(RolloutSource):
                 state, metrics, logs = self._ahead.step(state, watch)
             else:
                 experience, of_host, logs, carried = self._collector.collect(state, watch)
-                state, learnt = self._updater.learn(state, experience, watch)
-                state = self._updater.with_carried(state, carried)
-                metrics = jax.device_get(learnt) | of_host
+                learnt = self._updater.learn(state, experience, watch)
+                logs |= learnt.logs(int(np.max(learnt.state.step)))
+                state = self._updater.with_carried(learnt.state, carried)
+                metrics = jax.device_get(learnt.metrics) | of_host
         return Segment.of_one_step(state, metrics, logs, watch)
 
     def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
         if self.held_out_data is None:
             return None
         with self._closing_environments(self.held_out_data):
-            return held_out.evaluate(self._engine, state, self.held_out_data, samples)
+            return held_out.evaluate(
+                self._engine, state, self.held_out_data, samples, self.held_out_informed
+            )
 
     def start(self, seed: Any) -> State:
         state, method = super().start(seed), self.setup.method
@@ -78,11 +88,12 @@ class TextSource(RolloutSource):
                 order.next_on_host(self.setup, int(x), 0)[: method.carry] for x in np.ravel(seed)
             ]
             shape = self.setup.needs.responses, self.data.policy.max_new_tokens
-            blank = Carried.blank(stacked(ids, state.step.shape), *shape)
+            blank = Carried.blank(stacked(ids, state.step.shape), *shape, self.setup.top_kept)
             state = self._updater.with_carried(state, blank)
         if method.lag:
-            graded = stacked([self._blank()] * np.size(seed), state.step.shape)
-            example = selected(self.compiler, self.data, graded)
+            example = jax.tree.map(
+                lambda x: np.zeros((*state.step.shape, *x.shape), x.dtype), self.example()
+            )
             state = self.compiler("_room", lag.with_room, state, example, donate=True)
         return state
 
@@ -104,20 +115,26 @@ class TextSource(RolloutSource):
         rewards = self.data.task.rewards
         return len(rewards) == 1 and rewards[0] in _PASS_OR_FAIL
 
-    def _blank(self) -> Rollout:
-        """One lane's round of graded responses, for their shapes."""
-        prompts, needs = self.widest_prompts(), self.setup.needs
-        zeros = np.zeros((needs.prompts, needs.responses, self.data.policy.max_new_tokens), "f")
-        count, each = len(self.setup.reward_names), np.int32(zeros[..., 0])
-        arrays: Any = np.int32(zeros), zeros > 0, zeros, each > 0
-        top = np.zeros((*zeros.shape, self.setup.top_kept), "f")
-        return Rollout(prompts, *arrays)._replace(
-            inputs={"top_tokens": np.int32(top), "top_logp": top} if top.size else None,
-            entropy=zeros,
-            rewards=np.zeros((*zeros.shape[:2], count), "f"),
-            trace_lengths=each if self.data.has_traces else None,
-            token_rewards=np.zeros((*zeros.shape, count), "f") if places_rewards(needs) else None,
-        )
+    def example(self) -> Experience:
+        setup, data, prompts = self.setup, self.data, self.widest_prompts()
+        parts = {"has_traces": data.has_traces, "has_token_rewards": places_rewards(setup.needs)}
+
+        def plain() -> Experience:
+            bare = padding.for_selection(data, prompts)
+            return select(setup, blank(setup, bare, setup.needs.responses, **parts))
+
+        def own(prompts: Prompts, texts: dict[str, Any]) -> Experience:
+            state, has_episodes = without_weights(setup), data.task.has_episodes
+            made = replaying.with_blank_answers(setup, state, prompts, texts, has_episodes, **parts)
+            return select(setup, made.rollout, None, made.metrics, made.sampled)
+
+        found: Experience
+        if setup.method.collect:
+            wide = padding.at_full_width(data, prompts)
+            found = jax.eval_shape(own, wide, self.texts.at(np.asarray(prompts.ids)))
+        else:
+            found = jax.eval_shape(plain)
+        return found
 
     @contextlib.contextmanager
     def _closing_environments(self, data: Encoded) -> Iterator[None]:

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.compiler import RunCompiler
+from jaxrl_llm.rollouts.samples import advantage_lines
+from jaxrl_llm.rollouts.source import Logs
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.step import learner
 from jaxrl_llm.step.carry import Carried
@@ -17,6 +19,19 @@ from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.privileged import Privileged
+
+
+class Learnt(NamedTuple):
+    state: State
+    metrics: dict[str, Any]
+    rollout: Rollout
+    advantages: Any  # [P, G, T], if the method has them
+
+    def logs(self, of_step: int) -> Logs:
+        """The advantages of the samples that a single run logged at the step `of_step`."""
+        if self.advantages is None or self.state.step.shape or of_step < 1:
+            return {}
+        return {"advantages": advantage_lines(self.rollout, self.advantages, of_step)}
 
 
 @dataclasses.dataclass
@@ -29,19 +44,19 @@ class Updater:
         default_factory=dict
     )  # by whom it is for
 
-    def learn(
-        self, state: State, experience: Experience, watch: Stopwatch | None
-    ) -> tuple[State, dict[str, Any]]:
+    def learn(self, state: State, experience: Experience, watch: Stopwatch | None) -> Learnt:
         """As `learner.learn`, with a program for each stage so that `watch` can time each.
 
         Without a watch this does not wait for the devices, and `state` stays usable.
         """
-        rollout, metrics = padding.for_update(self.data, experience.rollout), dict[str, Any]()
+        setup, metrics = self.compiler.setup, dict[str, Any]()
+        is_stored = bool(setup.method.variables and setup.needs.inputs & {"tokens", "rollout"})
+        rollout = padding.for_update(self.data, experience.rollout, keeps_length=is_stored)
         experience = experience._replace(rollout=rollout)
         if "teacher" in self.informed:
             prompts = self._informed_prompts("teacher", rollout.prompts)
             experience = experience._replace(teacher_prompts=prompts)
-        for number, stage in enumerate(learner.stages(self.compiler.setup, experience)):
+        for number, stage in enumerate(learner.stages(setup, experience)):
             prompts = rollout.prompts
             if stage.name == "critic" and "critic" in self.informed:
                 prompts = self._informed_prompts("critic", prompts)
@@ -54,7 +69,8 @@ class Updater:
             if watch:
                 watch.lap("critic/seconds" if stage.name == "critic" else "update_seconds", state)
             metrics |= own
-        return state, metrics
+        advantages = None if setup.needs.pairs else experience.inputs.get("advantages")
+        return Learnt(state, metrics, rollout, advantages)
 
     def _informed_prompts(self, who: str, prompts: Prompts) -> Prompts:
         privileged = self.informed[who]

@@ -12,21 +12,22 @@ from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.losses.algebra import active_terms
 from jaxrl_llm.method import Method, is_stale, rescores
 from jaxrl_llm.models import layout
-from jaxrl_llm.named_inputs import OF_TEACHER
-from jaxrl_llm.policies import LanguageModel, Policy, running
+from jaxrl_llm.named_inputs import BY_TOP_TOKEN, OF_TEACHER, of_shape
+from jaxrl_llm.policies import LanguageModel, Policy, filters, running
 from jaxrl_llm.run import trackers
-from jaxrl_llm.run.dry_run import dry_run, terms_that_compare
+from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, dry_run, terms_that_compare
+from jaxrl_llm.run.lane_groups import LaneGroup, check_traceable
 from jaxrl_llm.run.loop import Timetable, takes_policy
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.step.setup import Needs, Setup
+from jaxrl_llm.step import collecting
+from jaxrl_llm.step.setup import MAX_PROMPTS, MAX_RESPONSES, Needs, Setup
 from jaxrl_llm.step.sizes import ceil_div, training_devices
-from jaxrl_llm.tasks import DeviceTask, TextTask
+from jaxrl_llm.tasks import DeviceTask, TextTask, columns
 from jaxrl_llm.tasks.text import require_unmerged
 from jaxrl_llm.tasks.toys.arithmetic import right_sum
 
-MAX_PROMPTS, MAX_RESPONSES = 100_000, 1_000_000  # in one step
 MAX_LAG = 1000
-_OF_SAMPLES = {"old_logp", "sampler_logp", "greedy_rewards", "values"}
+_OF_SAMPLES = {"old_logp", "sampler_logp", "greedy_rewards", "values"} | of_shape(BY_TOP_TOKEN)
 
 
 def check_task(task: Any) -> None:
@@ -37,7 +38,7 @@ def check_task(task: Any) -> None:
 
 
 def check_method(method: Method, task: TextTask | DeviceTask, has_teacher: bool = False) -> None:
-    """Refuse a method that raises, or that cannot learn from the task. This needs no model."""
+    """Refuse a method that cannot learn from the task. This needs no model."""
     check_task(task)
     require(
         method.prompts <= MAX_PROMPTS and method.prompts * method.group <= MAX_RESPONSES,
@@ -58,15 +59,44 @@ def check_method(method: Method, task: TextTask | DeviceTask, has_teacher: bool 
             "dpo, simpo, bvpo or sft.",
         )
         require(
-            method.offline or has_teacher or not task.held_out,
+            method.offline or has_teacher or method.teacher_sees or not task.held_out,
             "Held-out prompts need a reward or a teacher to be scored by. Give one, or drop them.",
         )
     else:
         require(
-            method.group > 1 or not needs.pairs,
+            method.group > 1 or method.collect or not needs.pairs,
             "A pair is the best and the worst of a group, so group must be 2 or more.",
         )
-    dry_run(method, len(task.reward_names), size_of(task))
+    _check_names(method, task)
+
+
+def _check_names(method: Method, task: TextTask | DeviceTask) -> None:
+    """Refuse a function that names what is neither an input nor a column of the data."""
+    found = columns.of_task(task, method)
+    unknown = Needs.of(method).own_inputs - {*found.numbers, *found.texts}
+    if method.collect:  # which may attach what the other functions name
+        require(
+            len(inspect.signature(method.collect).parameters) >= 2,
+            f"The collect function {_by_name.name_of(method.collect)} must take (engine, prompts).",
+        )
+        unknown &= _by_name.reads(method.collect, 2)
+    if not unknown:
+        return
+    listed = f" The data's columns are: {x}." if (x := columns.names(task)) else ""
+    try:
+        if method.collect:
+            known = [*collecting.INPUT_NAMES, *method.variables, *found.numbers, *found.texts]
+            _by_name.call(method.collect, dict.fromkeys(known), None, None)
+        dry_run(method, len(task.reward_names), size_of(task), OwnInputs.of(found.numbers))
+    except InputError as error:
+        raise InputError(f"{error}{listed}") from None
+
+
+def try_group(group: LaneGroup, objectives: int, num_prompts: int, own: OwnInputs) -> None:
+    """Run the method's own code without a model, so that it raises what it would in training."""
+    dry_run(group.fullest, objectives, num_prompts, own)
+    if group.lanes[0].numbers:
+        check_traceable(group, objectives, num_prompts, own)
 
 
 def _check_sampling(method: Method, task: TextTask | DeviceTask) -> None:
@@ -80,6 +110,11 @@ def _check_sampling(method: Method, task: TextTask | DeviceTask) -> None:
         not (task.has_episodes and has_own_responses),
         f"{method.name} trains on the data's own responses here, so it plays no episodes. Remove "
         "the tools and the environment. --all-turns trains on each reply of a conversation.",
+    )
+    require(
+        not (method.collect and has_own_responses),
+        f"{method.name} trains on the data's own responses here, so it has nothing to collect. Set "
+        "offline=False, and take those responses with engine.given.",
     )
     require(
         not task.all_turns or (has_own_responses and not Needs.of(method).pairs),
@@ -129,6 +164,8 @@ def check_policies(setup: Setup, progress: Progress) -> None:
         "teacher must be a Policy, such as policies.language_model(NAME), not "
         f"{type(teacher).__name__}.",
     )
+    if "sampling_mask" in setup.needs.inputs:
+        filters.check_kept(policy, setup.top_kept)
     if is_stale(setup.method) and isinstance(policy, LanguageModel):
         require(
             running.has_slots(policy),
@@ -165,7 +202,10 @@ def check_policies(setup: Setup, progress: Progress) -> None:
 
 
 def for_terms(
-    setup: Setup, prompt_length: int | None = None, progress: Progress | None = None
+    setup: Setup,
+    prompt_length: int | None = None,
+    progress: Progress | None = None,
+    own: OwnInputs = NO_OWN_INPUTS,
 ) -> Setup:
     """`setup`, keeping groups whole in its micro-batches if a loss term compares responses.
 
@@ -173,9 +213,11 @@ def for_terms(
     longest `prompt_length`, a run that happens to cut nothing gets only a warning.
     """
     method, sizes, needs = setup.method, setup.sizes, setup.needs
-    found = terms_that_compare(method, len(setup.reward_names) or 1, setup.num_prompts)
-    group = 2 if needs.pairs else method.group
-    minibatch = ceil_div(needs.prompts, method.minibatches)
+    found = terms_that_compare(method, len(setup.reward_names) or 1, setup.num_prompts, own)
+    count, group = needs.prompts, 2 if needs.pairs else method.group
+    if own.collected:
+        count, group, _ = own.collected.mask.shape
+    minibatch = ceil_div(count, method.minibatches)
     shape = minibatch, group, setup.policy.max_new_tokens
     prompts, responses = sizes.grid(prompt_length or 1, shape, needs.pairs)
     is_cut = {
@@ -276,6 +318,8 @@ def idle_parts(setup: Setup, steps: int) -> list[str]:
             "Note: this method does not learn from the teacher, whose kl_teacher is only logged. "
             "To add its term, set distill_coef (--set distill_coef=1)."
         )
+    if method.truncated_softmax and not filters.has_filter(setup.policy):
+        notes.append("Note: truncated_softmax changes nothing without top_k (--top-k).")
     moves = not is_zero(method.reference_share)
     if (moves or method.reference_every) and not needs.moving_reference:
         notes.append(

@@ -18,7 +18,7 @@ from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step.mixture import Mixture
 from jaxrl_llm.step.setup import Needs, Setup
 from jaxrl_llm.step.sizes import Sizes
-from jaxrl_llm.tasks import DeviceTask, TextTask, limits
+from jaxrl_llm.tasks import DeviceTask, TextTask, columns, limits
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.given import Given
 from jaxrl_llm.tasks.privileged import Privileged
@@ -88,14 +88,16 @@ class Sources:
         )
         checks.check_policies(setup, progress)
         if isinstance(task, DeviceTask):
-            return DeviceSource(compiler(setup.replace(task=task, num_prompts=task.size), progress))
+            named = columns.of_task(task, method).numbers
+            setup = setup.replace(task=task, num_prompts=task.size, columns=named)
+            return DeviceSource(compiler(setup, progress))
 
         read = {*setup.needs.own_inputs, *privileged_columns(method).values()}
         for note in notes_for(task, read):
             progress.once(note)
         offline = method.offline and not task.rewards
         ungraded = not (method.offline or task.rewards)
-        if ungraded and {"completion", "chosen"} & {*columns_of(task.rows)}:
+        if ungraded and not method.collect and {"completion", "chosen"} & {*columns_of(task.rows)}:
             progress.once(
                 "Note: this method samples its own responses, so the data's are not read."
             )
@@ -104,10 +106,21 @@ class Sources:
         held_out = self._encoded(True, offline, paired, False)
         setup = setup.replace(num_prompts=data.size, fixed_responses=offline, ungraded=ungraded)
         setup = setup.replace(mixture=Mixture.of(task, data.rows))
-        informed = self._informed(method, data)
+        numbers, texts = columns.of_rows(data.rows, method)
+        setup, informed = setup.replace(columns=numbers), self._informed(method, data)
         if offline:
             return OfflineSource(compiler(setup, progress), data, held_out, informed)
-        return TextSource(compiler(setup, progress), data, held_out, self._steps, informed)
+        source = TextSource(
+            compiler(setup, progress),
+            data,
+            held_out,
+            self._steps,
+            informed,
+            columns.TextColumns(data, texts, progress.once),
+        )
+        if held_out and "teacher" in informed:
+            source.held_out_informed = self._privileged(held_out, *informed["teacher"].settings)
+        return source
 
     def _informed(self, method: Method, data: Encoded) -> dict[str, Privileged]:
         """The prompts of a privileged critic and of a privileged teacher, if there are those."""

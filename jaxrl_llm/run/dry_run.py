@@ -1,6 +1,8 @@
 """Run a method's own code on a made-up rollout, with a stand-in for the policy."""
 
 import dataclasses
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +21,28 @@ from jaxrl_llm.named_inputs import OF_TEACHER
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.run import user_code
-from jaxrl_llm.step import learner, update
+from jaxrl_llm.step import learner, responding, update
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.micro_batches import Batch
 from jaxrl_llm.step.optimizer import learning_rate, optimizer
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, initial, shared_inputs
+
+_FEW_TOKENS = 2**18  # a made-up rollout that is larger has only four groups
+
+
+class OwnInputs(NamedTuple):
+    """The shapes of what the data and a method's `collect` give to the rest of the method."""
+
+    columns: Mapping[str, Any] = MappingProxyType({})
+    collected: Rollout | None = None
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any], collected: Experience | None = None) -> "OwnInputs":
+        return cls(jax.eval_shape(lambda: dict(columns)), collected and collected.rollout)
+
+
+NO_OWN_INPUTS = OwnInputs()
 
 
 class _StandIn(Policy, kw_only=True):
@@ -51,9 +69,21 @@ def _made_up(*shape: int) -> Array:
     return jnp.float32(np.sin(np.arange(1.0, 1 + np.prod(shape)) ** 2).reshape(shape) ** 2)
 
 
-def _made_up_rollout(setup: Setup, objectives: int, lowest_logp: float) -> Rollout:
-    """Four groups of responses of unequal lengths, with rewards in the method's range."""
+def _made_up_like(array: Any, *first: int) -> Array:
+    """An array of this type, whose `first` axes have these sizes. Numbers are from 1 to 2."""
+    values = _made_up(*first, *array.shape[len(first) :])
+    return values > 0.5 if array.dtype == bool else (1 + values).astype(array.dtype)
+
+
+def _made_up_rollout(
+    setup: Setup, objectives: int, lowest_logp: float, collected: Rollout | None
+) -> Rollout:
+    """Some groups of responses of unequal lengths, with rewards in the method's range."""
     rows, length = (4, setup.needs.responses), setup.policy.max_new_tokens
+    if collected:
+        count, group, _ = collected.mask.shape
+        greedy = setup.needs.responses - setup.method.group
+        rows = count if collected.mask.size <= _FEW_TOKENS else 4, group + greedy
     low, high = setup.method.reward_range or (0, 1)
     ids, mask = jnp.arange(rows[0]) % 2, _made_up(*rows, 1) * length >= jnp.arange(length)
     rollout = Rollout(
@@ -65,7 +95,11 @@ def _made_up_rollout(setup: Setup, objectives: int, lowest_logp: float) -> Rollo
         rewards=low + (high - low) * _made_up(*rows, objectives),
         trace_lengths=ids[:, None] * mask.sum(-1),
     )
-    return learner.with_top(setup.policy, rollout, setup.top_kept)
+    rollout = responding.with_top(setup.policy, rollout, setup.top_kept)
+    attached = {
+        k: _made_up_like(x, *rows) for k, x in ((collected and collected.inputs) or {}).items()
+    }
+    return rollout._replace(inputs=attached | (rollout.inputs or {}) or None)
 
 
 class _Prepared(NamedTuple):
@@ -104,22 +138,31 @@ def _for_one_number(make: Any) -> Any:
 
 
 def _start(
-    method: Method, objectives: int, length: int, lowest_logp: float, num_prompts: int
+    method: Method,
+    objectives: int,
+    length: int,
+    lowest_logp: float,
+    num_prompts: int,
+    own: OwnInputs,
 ) -> tuple[Setup, State, Experience]:
-    policy = _StandIn(params=jnp.float32(0.9), max_new_tokens=objectives + length)
+    # What goes with a `collect`, such as a buffer of responses, may depend on their true length.
+    limit = own.collected.mask.shape[-1] if own.collected else objectives + length
+    policy = _StandIn(params=jnp.float32(0.9), max_new_tokens=limit)
     critic = method.critic
     if critic:
         critic = dataclasses.replace(critic, optimizer=_for_one_number(critic.optimizer))
     method = dataclasses.replace(
         method, rescore=False, optimizer=_for_one_number(method.optimizer), critic=critic
     )
-    setup = Setup.of(method, policy, num_prompts=num_prompts)
+    columns = {name: _made_up_like(x, num_prompts) for name, x in own.columns.items()}
+    setup = Setup.of(method, policy, num_prompts=num_prompts, columns=columns)
     if setup.needs.inputs & OF_TEACHER:
         setup = setup.replace(teacher=policy.replace(params=jnp.float32(0.6)))
     state = initial(setup, jnp.uint32(0))
     if method.critic:
         state = state._replace(critic=(state.critic[0] | {"weight": jnp.ones(1)}, state.critic[1]))
-    return setup, state, select(setup, _made_up_rollout(setup, objectives, lowest_logp))
+    rollout = _made_up_rollout(setup, objectives, lowest_logp, own.collected)
+    return setup, state, select(setup, rollout)
 
 
 def _prepared(setup: Setup, state: State, experience: Experience) -> _Prepared:
@@ -134,9 +177,11 @@ def _prepared(setup: Setup, state: State, experience: Experience) -> _Prepared:
 # Run folders record the numbers of the two probes, so those must never change.
 
 
-def probe(method: Method, objectives: int, num_prompts: int = 2) -> Array:
+def probe(
+    method: Method, objectives: int, num_prompts: int = 2, own: OwnInputs = NO_OWN_INPUTS
+) -> Array:
     """Some losses and rates of the method, and one change that its optimiser makes."""
-    made = _prepared(*_start(method, objectives, length=5, lowest_logp=-3, num_prompts=num_prompts))
+    made = _prepared(*_start(method, objectives, 5, -3, num_prompts, own))
     rates = [learning_rate(method, jnp.int32(done)) for done in (0, 10, 100, 1000)]
     losses = [made.loss(made.batch.rollout.logp * scale) for scale in (0.2, 1.5)]
     descent = optimizer(made.setup, rates[0])
@@ -144,11 +189,11 @@ def probe(method: Method, objectives: int, num_prompts: int = 2) -> Array:
     return jnp.stack([*losses, *rates, *made.of_critic, change])
 
 
-def wide_probe(method: Method, objectives: int, num_prompts: int) -> Array:
+def wide_probe(
+    method: Method, objectives: int, num_prompts: int, own: OwnInputs = NO_OWN_INPUTS
+) -> Array:
     """The loss on rare tokens and at later steps, and how far each optimiser moves in many."""
-    setup, state, experience = _start(
-        method, objectives, length=32, lowest_logp=-16, num_prompts=num_prompts
-    )
+    setup, state, experience = _start(method, objectives, 32, -16, num_prompts, own)
 
     def losses_at(step: Array) -> list[Array]:
         made = _prepared(setup, state._replace(step=step), experience)
@@ -169,16 +214,20 @@ def wide_probe(method: Method, objectives: int, num_prompts: int) -> Array:
     return jnp.concatenate([*jax.lax.map(losses_at, jnp.array([3, 50, 700])), distances])
 
 
-def dry_run(method: Method, objectives: int, num_prompts: int) -> None:
+def dry_run(
+    method: Method, objectives: int, num_prompts: int, own: OwnInputs = NO_OWN_INPUTS
+) -> None:
     """Trace a step of the method, so that its own code raises whatever it would in training."""
 
     def step() -> Any:
-        return learner.learn(*_start(method, objectives, 5, -3, num_prompts))
+        return learner.learn(*_start(method, objectives, 5, -3, num_prompts, own))
 
     jax.eval_shape(step)
 
 
-def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dict[str, str]:
+def terms_that_compare(
+    method: Method, objectives: int, num_prompts: int, own: OwnInputs = NO_OWN_INPUTS
+) -> dict[str, str]:
     """The user's loss terms whose value on one response depends on others, by name.
 
     For each, those others are in the same "group", or anywhere in the "batch". It is "unknown" if
@@ -188,7 +237,7 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
     terms = [x for x in algebra.active_terms(method.loss) if user_code.sources(x.function)]
 
     def differences() -> list[list[Array]]:
-        made = _prepared(*_start(method, objectives, 32, -5, num_prompts))
+        made = _prepared(*_start(method, objectives, 32, -5, num_prompts, own))
         (rollout, inputs), shared = made.batch, shared_inputs(made.state)
         noise = _made_up(2, *rollout.mask.shape)[1]
         current = {"logp": rollout.logp * (0.8 + 0.4 * noise), "entropy": 3 * noise}
@@ -229,7 +278,16 @@ def terms_that_compare(method: Method, objectives: int, num_prompts: int) -> dic
     return found
 
 
-def as_if_graded(setup: Setup, rollout: Rollout) -> Experience:
-    """An experience of the right shapes, for working out how much memory a step takes."""
+def as_if_graded(setup: Setup, rollout: Rollout, collected: Experience | None = None) -> Experience:
+    """An experience of the right shapes, for working out how much memory a step takes.
+
+    `collected` has those shapes, if the method's `collect` decides them.
+    """
+    if collected:
+        any_value = rollout.logp[0, 0, 0]  # so that it seems to differ between a sweep's lanes
+        filled: Experience = jax.tree.map(
+            lambda x: jnp.full(x.shape, any_value, x.dtype), collected
+        )
+        return filled
     rewards = jnp.stack([rollout.logp[..., 0]] * len(setup.reward_names), -1)
     return select(setup, rollout._replace(rewards=rewards, trace_lengths=rollout.tokens[..., 0]))

@@ -12,7 +12,7 @@ from jaxrl_llm.method import SETTINGS, Method, is_stale
 from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.run import earlier_code, migrations, user_code
-from jaxrl_llm.run.dry_run import probe, wide_probe
+from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, probe, wide_probe
 from jaxrl_llm.step import by_tensor
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.storage.formats import FREE_SETTINGS, differing, is_earlier
@@ -52,24 +52,30 @@ def describe_teacher(teacher: Policy | None) -> dict[str, Any]:
     return {"teacher": getattr(teacher, "name", ""), "teacher_weights": digest(teacher)}
 
 
-def probed(method: Method, objectives: int, num_prompts: int) -> tuple[Array, Array]:
+def probed(
+    method: Method, objectives: int, num_prompts: int, own: OwnInputs = NO_OWN_INPUTS
+) -> tuple[Array, Array]:
     """The numbers of `probe` and of `wide_probe`, computed in one compiled program."""
 
     def numbers() -> tuple[Array, Array]:
         # The first release always probed with two prompts, which a variable may not suit.
-        first = probe(method, objectives, num_prompts if method.variables else 2)
-        return first, wide_probe(method, objectives, num_prompts)
+        first = probe(method, objectives, num_prompts if method.variables else 2, own)
+        return first, wide_probe(method, objectives, num_prompts, own)
 
     return jax.jit(numbers)()
 
 
-def describe_code(methods: Sequence[Method], task: Any, num_prompts: int) -> dict[str, Any]:
+def describe_code(
+    methods: Sequence[Method], task: Any, num_prompts: int, own: Sequence[OwnInputs]
+) -> dict[str, Any]:
     """The values of `CODE_SETTINGS`: what the methods compute, and the user's source behind it.
 
     `earlier_code` is what releases up to 0.2.0 would have recorded, to compare with their folders.
+    `own` has each method's own inputs.
     """
     objectives = len(task.reward_names)
-    first, second = zip(*(probed(x, objectives, num_prompts) for x in methods), strict=True)
+    each = (probed(x, objectives, num_prompts, y) for x, y in zip(methods, own, strict=True))
+    first, second = zip(*each, strict=True)
     unused_in_training = ("diagnostics", "hyperparameters")
     parts = [x for each in methods for k, x in vars(each).items() if k not in unused_in_training]
     rewards = task.rewards, _of_episodes(task)

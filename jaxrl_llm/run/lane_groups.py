@@ -10,7 +10,7 @@ from jaxrl_llm import methods
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.method import Method
 from jaxrl_llm.recipes import Recipe, configure
-from jaxrl_llm.run.dry_run import dry_run
+from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, dry_run
 
 
 def recipe_of(method: Recipe | str) -> Recipe:
@@ -63,11 +63,13 @@ class LaneGroup(NamedTuple):
         return configure(self.recipe, **self.fixed, **arrays)
 
 
-def check_traceable(group: LaneGroup, objectives: int, num_prompts: int) -> None:
+def check_traceable(
+    group: LaneGroup, objectives: int, num_prompts: int, own: OwnInputs = NO_OWN_INPUTS
+) -> None:
     """Refuse a method whose code branches on a swept number."""
 
     def trace(numbers: dict[str, Any]) -> None:
-        dry_run(configure(group.recipe, **group.fixed, **numbers), objectives, num_prompts)
+        dry_run(configure(group.recipe, **group.fixed, **numbers), objectives, num_prompts, own)
 
     example = {name: np.float32(x) for name, x in group.lanes[0].numbers.items()}
     try:

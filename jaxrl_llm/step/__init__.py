@@ -1,6 +1,7 @@
 """The training step, as pure functions. A rollout goes through these files in order.
 
-1. `order.py` chooses prompts. `learner.py` samples responses, and lists the stages that follow.
+1. `order.py` chooses prompts and `responding.py` samples responses, perhaps at the requests of a
+   method's own function (`collecting.py`). `learner.py` lists the stages that follow.
 2. `experience.py` selects the graded groups to train on.
 3. `inputs.py` scores them under the reference and the teacher, if the method asks for that.
 4. `update.py` computes the advantages and sets up the policy's loss.

@@ -10,7 +10,7 @@ from jaxrl_llm import advantages
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.step import pairs
-from jaxrl_llm.step.rounds import Metrics, of_rollout, over_rounds
+from jaxrl_llm.step.rounds import Metrics, of_collected, of_rollout, over_rounds
 from jaxrl_llm.step.setup import Setup
 
 
@@ -52,26 +52,31 @@ def select(
     graded: Rollout,
     earlier: Experience | None = None,
     usage: Metrics | None = None,
+    sampled: Rollout | None = None,
 ) -> Experience:
     """Choose what to train on from one round of graded responses, and merge any `earlier` rounds.
 
     A loss on pairs gets each group's best and worst response. Dynamic sampling keeps the groups
     whose first reward is not tied. Any other method keeps everything. `usage` holds the sampler's
-    own metrics, which are logged with those of the round.
+    own metrics, which are logged with those of the round. If the method collects its own rollout,
+    `sampled` is what the policy sampled for that, and is what the logged rewards describe.
     """
     graded = _with_token_rewards(graded)
     method, inputs, rollout = setup.method, {}, graded
     if "greedy_rewards" in setup.needs.inputs:
         inputs["greedy_rewards"] = graded.rewards[:, -1]
         rollout = graded.map_responses(lambda x: x[:, :-1])
-    sums = of_rollout(setup, rollout) | {"generated_tokens": graded.mask.sum()}
+    own = rollout if sampled is None else _with_token_rewards(sampled)
+    sums = of_rollout(setup, own) | {"generated_tokens": graded.mask.sum()}
+    if sampled is not None:
+        sums |= of_collected(setup, own, rollout)
     sums |= usage or {}
     if earlier is not None:
-        sums = over_rounds(earlier.sums, sums, earlier.rounds, rollout.rewards.size)
+        sums = over_rounds(earlier.sums, sums, earlier.rounds, own.rewards.size)
     # A critic learns the sum of the rewards, so its range applies to that sum.
     bounded = advantages.total(rollout.rewards) if method.critic else rollout.rewards
 
-    visited = _visited(setup, rollout) if setup.needs.past_rewards else None
+    visited = _visited(setup, own) if setup.needs.past_rewards else None
 
     kept = jnp.ones(len(rollout.mask), bool)
     if setup.fixed_responses:
@@ -111,10 +116,11 @@ def _with_token_rewards(rollout: Rollout) -> Rollout:
 def _visited(setup: Setup, rollout: Rollout) -> tuple[Array, Array]:
     """This round's prompt ids and mean rewards, as the first row of `Experience.visited`.
 
-    The rows of later rounds hold an id past the end of the data, which `hooks.py` ignores.
+    Empty groups and later rounds hold an id past the end of the data, which `hooks.py` ignores.
     """
-    shape = setup.method.sampling_rounds, len(rollout.mask)
-    ids = jnp.full(shape, setup.num_prompts).at[0].set(rollout.prompts.ids % setup.num_prompts)
+    shape, size = (setup.method.sampling_rounds, len(rollout.mask)), setup.num_prompts
+    drawn = jnp.where(rollout.present.any(-1), rollout.prompts.ids % size, size)
+    ids = jnp.full(shape, size).at[0].set(drawn)
     return ids, jnp.zeros(shape).at[0].set(jnp.nanmean(advantages.total(rollout.rewards), -1))
 
 

@@ -26,7 +26,8 @@ def after_step(
     if state.own is None:
         return state, {}
     method, own, metrics = setup.method, dict(state.own), {}
-    inputs = inputs | {"key": state.key(Use.AFTER_STEP, state.step)}
+    rollout = experience.rollout._replace(token_rewards=None)  # which its rewards include by now
+    inputs = inputs | {"key": state.key(Use.AFTER_STEP, state.step), "rollout": rollout}
 
     for name, variable in method.variables.items():
         if isinstance(own[name], jax.Array) and own[name].ndim == 0:

@@ -16,7 +16,7 @@ from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.advantages.tokenwise import by_token, graded
 from jaxrl_llm.method import rescores
 from jaxrl_llm.named_inputs import INPUTS
-from jaxrl_llm.policies import Policy
+from jaxrl_llm.policies import Policy, filters
 from jaxrl_llm.rollout import Rollout, Scores
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.metrics import Metrics
@@ -168,6 +168,9 @@ PROVIDERS: dict[str, Callable[[Selected], Any]] = {
     "old_entropy": lambda given: given.rollout.entropy,
     "thinking": _thinking,
     "token_rewards": _token_rewards,
+    "sampling_mask": lambda given: filters.sampling_mask(
+        given.setup.policy, given.rollout.inputs["top_logp"]
+    ),
 }
 
 

@@ -83,7 +83,11 @@ class Learner(struct.PyTreeNode):
         return rollout
 
     def update(
-        self, state: State, rollout: Rollout, critic_prompts: Prompts | None = None
+        self,
+        state: State,
+        rollout: Rollout,
+        critic_prompts: Prompts | None = None,
+        teacher_prompts: Prompts | None = None,
     ) -> tuple[State, Metrics]:
         """Train on one graded rollout, with all of the method's minibatches and epochs.
 
@@ -94,6 +98,7 @@ class Learner(struct.PyTreeNode):
             critic_prompts: The `P` prompts that a privileged critic reads in place of the
                 rollout's, for example with the reference answer added. Leave it None if the critic
                 is not privileged, or if the learner has a device task, which supplies its own.
+            teacher_prompts: The same for the teacher, if the method has `teacher_sees`.
 
         Returns:
             The pair `(state, metrics)`, which holds the new state and a dict of the training
@@ -104,7 +109,9 @@ class Learner(struct.PyTreeNode):
                 its rewards are infinite, have the wrong shape or lie outside the method's range.
         """
         setup, rollout = _checked(self._setup, rollout)
-        result: tuple[State, Metrics] = _update(setup, state, rollout, critic_prompts)
+        result: tuple[State, Metrics] = _update(
+            setup, state, rollout, critic_prompts, teacher_prompts
+        )
         return result
 
     def step(self, state: State, _: None = None) -> tuple[State, Metrics]:
@@ -191,10 +198,12 @@ def _checked(setup: Setup, rollout: Rollout) -> tuple[Setup, Rollout]:
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((rewards, ids, span))):
         bounded = advantages.total(rewards) if method.critic else rewards
         check_rewards(method, jnp.nanmin(bounded), jnp.nanmax(bounded))
-        if setup.needs.by_prompt and not 0 <= ids.min() <= ids.max() < setup.num_prompts:
+        if (
+            setup.needs.by_prompt or setup.columns
+        ) and not 0 <= ids.min() <= ids.max() < setup.num_prompts:
             raise InputError(
                 f"The prompts' ids must be from 0 to {setup.num_prompts - 1}, since {method.name} "
-                "remembers each prompt. Raise num_prompts, or correct the ids."
+                "tells the prompts apart. Raise num_prompts, or correct the ids."
             )
     names = setup.reward_names or tuple(f"reward_{k}" for k in range(1, count + 1))
     return setup.replace(reward_names=names), rollout
@@ -227,14 +236,16 @@ def _sample(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> Rol
 
 @_compiled
 def _update(
-    setup: Setup, state: State, rollout: Rollout, critic_prompts: Prompts | None
+    setup: Setup,
+    state: State,
+    rollout: Rollout,
+    critic_prompts: Prompts | None,
+    teacher_prompts: Prompts | None,
 ) -> tuple[State, Metrics]:
-    critic = setup.method.critic
-    if critic and critic.privileged and critic_prompts is None:
-        if setup.task is None:
-            raise InputError("This critic is privileged, so update needs its critic_prompts.")
-        critic_prompts = setup.task.privileged_prompts(rollout.prompts.ids)
-    experience = select(setup, rollout)._replace(critic_prompts=critic_prompts)
+    given = select(setup, rollout)._replace(
+        critic_prompts=critic_prompts, teacher_prompts=teacher_prompts
+    )
+    experience = learner.informed(setup, given)
     state, _, metrics = learner.learn(setup, state, experience)
     return state, metrics
 

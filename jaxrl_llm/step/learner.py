@@ -6,7 +6,6 @@ task is graded in Python, so `rollouts/collect.py` calls the same pieces one by 
 Shapes: P prompts, G responses to each, T tokens in a response, K rewards.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.models import layout
-from jaxrl_llm.policies import Policy, running
-from jaxrl_llm.rollout import Prompts, Rollout
-from jaxrl_llm.sampling.generate import Sampler, usage
-from jaxrl_llm.step import critic, inputs, lag, order
+from jaxrl_llm.errors import InputError
+from jaxrl_llm.method import privileged_columns
+from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.step import collecting, critic, inputs, lag, order
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.metrics import Metrics, monitors, of_sampling
+from jaxrl_llm.step.requests import Answer, Lookup, Request
+from jaxrl_llm.step.responding import respond, sample
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, Use, initial
 from jaxrl_llm.step.update import train_policy
@@ -81,7 +81,7 @@ def step(setup: Setup, state: State) -> tuple[State, Experience, Metrics]:
     describe the batch that was just sampled.
     """
     experience = collect(setup, lag.ahead(setup, state) if setup.method.lag else state)
-    watched = monitors(setup, state, experience.rollout)
+    watched = {} if setup.method.collect else monitors(setup, state, experience.rollout)
     if setup.method.lag:
         watched |= of_sampling(setup, experience)
         state, experience = lag.pushed(state, experience), lag.oldest(state)
@@ -100,8 +100,10 @@ def collect(setup: Setup, state: State) -> Experience:
     def add_round(earlier: Experience | None) -> Experience:
         attempt = jnp.int32(0) if earlier is None else earlier.rounds
         prompts = task_prompts(setup, order.next_on_device(setup, state, attempt))
-        rollout, used = sample(setup, state, prompts, attempt)
         key = state.key(Use.REWARD, order.position(setup, state, attempt))
+        if method.collect:
+            return _own_round(setup, state, prompts, attempt, key, earlier)
+        rollout, used = sample(setup, state, prompts, attempt)
         return select(setup, graded(task, rollout, key), earlier, used)
 
     def has_ties(experience: Experience) -> Array:
@@ -110,13 +112,48 @@ def collect(setup: Setup, state: State) -> Experience:
     experience = add_round(None)
     if method.sampling_rounds > 1:
         experience = jax.lax.while_loop(has_ties, add_round, experience)
-    if method.critic and method.critic.privileged:
-        informed = task.privileged_prompts(experience.rollout.prompts.ids)
-        experience = experience._replace(critic_prompts=informed)
-    if method.teacher_sees:
-        informed = task.privileged_prompts(experience.rollout.prompts.ids)
-        experience = experience._replace(teacher_prompts=informed)
+    return informed(setup, experience)
+
+
+def informed(setup: Setup, experience: Experience) -> Experience:
+    """Add a device task's privileged prompts, for a critic or a teacher that has none yet."""
+    for who in privileged_columns(setup.method):
+        if getattr(experience, name := f"{who}_prompts") is None:
+            if setup.task is None:
+                raise InputError(f"This {who} is privileged, so update needs its {name}.")
+            prompts: Any = setup.task.privileged_prompts(experience.rollout.prompts.ids)
+            experience = experience._replace(**{name: prompts})
     return experience
+
+
+def example(setup: Setup) -> Experience:
+    """The shapes of what `collect` gives."""
+    found: Experience = jax.eval_shape(lambda x: collect(x, initial(x, jnp.uint32(0))), setup)
+    return found
+
+
+def _own_round(
+    setup: Setup,
+    state: State,
+    prompts: Prompts,
+    attempt: Array,
+    reward_key: Array,
+    earlier: Experience | None,
+) -> Experience:
+    """A round that the method's own `collect` makes. Its calls of the engine are traced too."""
+    task = setup.task
+    assert task is not None
+
+    def answer(request: Request | Lookup) -> Answer:
+        if isinstance(request, Lookup):
+            return Answer(task.prompts(request.ids))
+        rollout, used = respond(setup, state, request, attempt)
+        rollout = graded(task, rollout, request.call.own(reward_key))
+        return Answer(rollout.prompts, rollout, used)
+
+    made = collecting.run(setup, state, prompts, attempt, answer)
+    watched = monitors(setup, state, made.first_sampled or made.rollout)
+    return select(setup, made.rollout, earlier, made.metrics | watched, made.sampled)
 
 
 def task_prompts(setup: Setup, ids: Array) -> Prompts:
@@ -132,56 +169,6 @@ def task_prompts(setup: Setup, ids: Array) -> Prompts:
     room = ((0, 0), (empty.tokens.shape[1] - prompts.tokens.shape[1], 0))
     widened = Prompts(ids, jnp.pad(prompts.tokens, room), jnp.pad(prompts.mask, room))
     return Prompts(*map(jnp.concatenate, zip(widened, empty, strict=True)))
-
-
-def sample(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> tuple[Rollout, Metrics]:
-    """Sample a group for each prompt, and one more greedy response if the method asks for it.
-
-    `attempt` numbers the rounds of sampling within this step, so that each round draws different
-    random numbers. Returns the rollout, without rewards, and metrics of how well a language model's
-    sampler used the device. Other policies have no such metrics.
-    """
-    if running.has_slots(setup.policy):
-        slots = sampler(setup, state, prompts, attempt)
-        done = slots.run()
-        return slots.rollout(done), usage(done)
-
-    policy, key, responses, greedy = _what_to_draw(setup, state, attempt)
-
-    def draw(part: tuple[Prompts, Array]) -> Rollout:
-        rollout: Rollout = policy.sample(layout.by_prompt(part[0]), part[1], responses, greedy)
-        return with_top(policy, rollout, setup.top_kept)
-
-    calls = setup.sizes.sampler_calls(len(prompts.ids))
-    if calls == 1:
-        return draw((prompts, key)), {}
-    parts = jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[1:]), prompts)
-    drawn = jax.lax.map(draw, (parts, jax.random.split(key, calls)))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn), {}
-
-
-def with_top(policy: Policy, rollout: Rollout, count: int) -> Rollout:
-    """Add the `count` likeliest tokens at each position, for a policy with its own `sample`."""
-    if not count:
-        return rollout
-    logp, tokens = jax.lax.top_k(jax.nn.log_softmax(policy.token_logits(rollout)), count)
-    return rollout._replace(inputs={"top_tokens": tokens, "top_logp": logp})
-
-
-def sampler(setup: Setup, state: State, prompts: Prompts, attempt: Array) -> Sampler:
-    """A language model's sampler for one round, with slots for `sample_batch` groups."""
-    policy, key, responses, greedy = _what_to_draw(setup, state, attempt)
-    slots = setup.sizes.sample_batch and setup.sizes.sample_batch * responses
-    made = running.sampler(policy, prompts, key, responses, greedy, slots, setup.sizes.platform)
-    return dataclasses.replace(made, keep_top=setup.top_kept)
-
-
-def _what_to_draw(setup: Setup, state: State, attempt: Array) -> tuple[Any, Array, int, Array]:
-    """The policy that samples, its key, the responses to each prompt, and which are greedy."""
-    policy = setup.policy if setup.method.offline else setup.policy.replace(params=state.params)
-    key = state.key(Use.SAMPLE, order.position(setup, state, attempt))
-    responses = setup.needs.responses
-    return policy, key, responses, jnp.arange(responses) >= setup.method.group
 
 
 def learn(

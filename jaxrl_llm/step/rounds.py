@@ -43,12 +43,26 @@ def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
         return metrics
     metrics["reward"] = known_mean(total)
     if total.shape[1] > 1:
-        has_none = jnp.isnan(total).all(-1)
-        metrics["tied_groups"] = known_mean(jnp.where(has_none, jnp.nan, ~advantages.untied(total)))
+        metrics["tied_groups"] = _tied_share(total)
     if (traces := rollout.trace_lengths) is not None:
         metrics["trace/length"] = masked_mean(traces, traces > 0)
         metrics["trace/unclosed"] = masked_mean(traces < 0, traces != 0)
     return metrics
+
+
+def of_collected(setup: Setup, sampled: Rollout, trained: Rollout) -> Metrics:
+    """More metrics for a method whose `collect` made the rollout `trained` of `sampled` ones."""
+    metrics: Metrics = {"responses": trained.present.sum(dtype=float)}
+    if trained.mask.shape[1] > 1 and not setup.ungraded:
+        metrics["tied_groups"] = _tied_share(advantages.total(trained.rewards))
+    if len(setup.reward_names) > 1:
+        for k, name in enumerate(setup.reward_names):
+            metrics[f"objective/{name}/mean"] = known_mean(sampled.rewards[..., k])
+    return metrics
+
+
+def _tied_share(total: Array) -> Array:
+    return known_mean(jnp.where(jnp.isnan(total).all(-1), jnp.nan, ~advantages.untied(total)))
 
 
 def over_rounds(earlier: Metrics, new: Metrics, rounds: Array, rewards_each: int) -> Metrics:

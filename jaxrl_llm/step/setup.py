@@ -11,9 +11,9 @@ from flax import struct
 from jaxrl_llm._stats import is_zero
 from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.losses.algebra import is_pairwise
-from jaxrl_llm.method import Method, inputs_read
+from jaxrl_llm.method import Method, inputs_read, own_inputs_read
 from jaxrl_llm.models import frozen
-from jaxrl_llm.named_inputs import BY_TOP_TOKEN, INPUTS, OF_REFERENCE, of_shape
+from jaxrl_llm.named_inputs import BY_TOP_TOKEN, OF_REFERENCE, of_shape
 from jaxrl_llm.policies import Policy, running
 from jaxrl_llm.step.mixture import Mixture
 from jaxrl_llm.step.sizes import Sizes
@@ -21,7 +21,8 @@ from jaxrl_llm.tasks import DeviceTask
 
 _static = partial(struct.field, pytree_node=False)
 _FROM_REWARDS = {"rewards", "token_rewards", "past_rewards"}
-_USUAL_TOP = 32
+_USUAL_TOP, _ROOM_FOR_TIES = 32, 4  # top-k also leaves the tokens that tie with its last
+MAX_PROMPTS, MAX_RESPONSES = 100_000, 1_000_000  # in one step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Needs:
     past_rewards: bool  # whether each prompt's last reward and its visits are kept
     by_prompt: bool  # whether anything is kept for each prompt, so that their ids matter
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The prompts of a plain round of sampling, and the responses to each."""
+        return self.prompts, self.responses
+
     @classmethod
     def of(cls, method: Method) -> "Needs":
         inputs = inputs_read(method)
@@ -58,7 +64,7 @@ class Needs:
         reads_rewards = method.advantage or method.critic or inputs & _FROM_REWARDS
         return cls(
             inputs=inputs,
-            own_inputs=inputs - {*INPUTS, *method.variables},
+            own_inputs=own_inputs_read(method),
             pairs=is_pairwise(method.loss),
             prompts=2 * method.prompts if "thinking" in inputs else method.prompts,
             responses=method.group + 1 if "greedy_rewards" in inputs else method.group,
@@ -104,7 +110,8 @@ class Setup(struct.PyTreeNode, kw_only=True):
         """How many of the likeliest tokens the sampler keeps at each position. Usually none."""
         if not self.needs.inputs & of_shape(BY_TOP_TOKEN):
             return 0
-        wanted = self.method.keep_top or getattr(self.policy, "top_k", None) or _USUAL_TOP
+        top_k = getattr(self.policy, "top_k", None) or 0
+        wanted = self.method.keep_top or max(_USUAL_TOP, top_k + _ROOM_FOR_TIES)
         return min(wanted, self.policy.vocabulary)
 
     def columns_at(self, ids: Any) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Everything that changes during a run, which is also everything that a checkpoint holds."""
 
 import enum
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm import _by_name
 from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.diagnostics import Gradients
 from jaxrl_llm.losses.algebra import active_terms
@@ -32,6 +35,7 @@ class Use(enum.IntEnum):
     LOSS = 7
     CURRICULUM = 8
     AFTER_STEP = 9
+    COLLECT = 10
 
 
 class State(NamedTuple):
@@ -91,30 +95,39 @@ def initial(setup: Setup, seed: Array) -> State:
         state = state._replace(memory=method.advantage.init(setup.num_prompts))
     if method.critic:
         head = {"weight": jnp.zeros(policy.state_size, jnp.float32), "bias": jnp.float32(0)}
-        own = {"body": _copy(critic_body(policy)), **head}
-        state = state._replace(critic=(own, optimizer(setup, 0.0, method.critic).init(own)))
+        both = {"body": _copy(critic_body(policy)), **head}
+        state = state._replace(critic=(both, optimizer(setup, 0.0, method.critic).init(both)))
     only_sums = "ref_logp" in needs.inputs and not needs.reference_by_token
     if setup.fixed_responses and only_sums and not needs.moving_reference:
         state = state._replace(reference=jnp.full((setup.num_prompts, 2), jnp.nan, jnp.float32))
     if needs.gradient_stats:
         terms = len(active_terms(loss_of(method)))
         state = state._replace(gradients=Gradients(jnp.zeros(terms), jnp.zeros((terms, terms))))
-    return state._replace(own=_own(setup) or None)
+    own = _own(setup) | ({REFERENCE: _copy(policy.params)} if needs.moving_reference else {})
+    return state._replace(own=own or None)
+
+
+def without_weights(setup: Setup) -> State:
+    """The counters and the variables of the state before any step."""
+    zero = jnp.int32(0)
+    return State(None, None, None, jnp.uint32(0), zero, zero, own=_own(setup))
 
 
 def _own(setup: Setup) -> dict[str, Any]:
-    """The starting value of `State.own`."""
+    """The starting value of `State.own`, apart from a moving reference."""
     own: dict[str, Any] = {}
     for name, (value, _) in setup.method.variables.items():
-        value = value(setup.num_prompts) if callable(value) else value
+        if isinstance(value, FunctionType | partial):
+            sizes = {"max_length": int(setup.policy.max_new_tokens)}
+            value = _by_name.call(value, sizes, setup.num_prompts)
+        elif callable(value):  # a built-in function, which may have no signature to read
+            value = value(setup.num_prompts)
         # A Python int such as 0 becomes a float, since the first update will probably return one.
         own[name] = jax.tree.map(lambda x: jnp.asarray(x, float if type(x) is int else None), value)
         own[name] = jax.tree.map(lambda x: x.astype(x.dtype), own[name])  # drops JAX's weak typing
     if setup.needs.past_rewards:
         own["past_rewards"] = jnp.full(setup.num_prompts, jnp.nan, jnp.float32)
         own["visits"] = jnp.zeros(setup.num_prompts, jnp.int32)
-    if setup.needs.moving_reference:
-        own[REFERENCE] = _copy(setup.policy.params)
     return own
 
 

@@ -56,7 +56,9 @@ def lane_bytes(source: RolloutSource, numbers: dict[str, Any]) -> int:
     def one_step(setup: Setup, seed: Array) -> Any:
         state = learner.start(setup, seed)
         rollout, _ = learner.sample(setup, state, prompts, state.step)
-        state, _, metrics = learner.learn(setup, state, as_if_graded(setup, rollout))
+        state, _, metrics = learner.learn(
+            setup, state, as_if_graded(setup, rollout, source.collected)
+        )
         return state, metrics
 
     values = {name: np.zeros((_MANY, *np.shape(x)), np.float32) for name, x in numbers.items()}

@@ -83,10 +83,20 @@ class DeviceTask(struct.PyTreeNode, kw_only=True):
         """
         return {}
 
-    def privileged_prompts(self, ids: Array) -> Prompts:
-        """Return the prompts with added information that only a privileged critic may see.
+    def columns(self) -> dict[str, Array]:
+        """Give arrays that a method can name, as it names the columns of a text task's data.
 
-        Define this to train with such a critic, for example by adding the answer to each prompt.
+        Returns:
+            A dict of arrays with a row for each prompt. A text, such as an expert's response for
+                `collect`, is token ids `[size, T]` padded with -1. By default it is empty.
+        """
+        return {}
+
+    def privileged_prompts(self, ids: Array) -> Prompts:
+        """Return the prompts with added information that only a critic or a teacher may see.
+
+        Define this to train with a privileged critic or with `teacher_sees`, for example by adding
+        the answer to each prompt.
 
         Args:
             ids: The prompts' ids, as an integer array `[P]`.
@@ -98,8 +108,8 @@ class DeviceTask(struct.PyTreeNode, kw_only=True):
             InputError: If the subclass does not define this method.
         """
         raise InputError(
-            f"The task {type(self).__name__} has nothing privileged to show a critic. "
-            "Define privileged_prompts, or leave privileged off."
+            f"The task {type(self).__name__} has nothing privileged to show a critic or a "
+            "teacher. Define privileged_prompts, or leave privileged and teacher_sees off."
         )
 
     def empty_trace_prompts(self, ids: Array) -> Prompts:

@@ -86,6 +86,10 @@ class Encoded:
         """Whether the row's prompt leaves room for a trace."""
         return rendering.thinks(row, self.policy.thinking)
 
+    def thinks_in(self, id: int) -> bool:
+        """Whether the replies to this prompt have room for a trace."""
+        return id < self.size and (self._must_think or self.thinks(self.rows[id]))
+
     def traced(self, row: Row, thinking: bool) -> bool | None:
         """Whether the reply to the row must have a trace or must not, or None if that is open."""
         return thinking if self._must_think else None

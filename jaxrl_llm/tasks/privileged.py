@@ -71,6 +71,7 @@ class Privileged:
     """
 
     def __init__(self, data: Encoded, column: str, who: str = "critic", context: int = 0) -> None:
+        self.settings = column, who, context
         texts = [_written(row.get(column)) for row in data.rows]
         columns = printable(", ".join(x for x in columns_of(data.rows) if not x.startswith("_")))
         require(

@@ -290,6 +290,10 @@ class Tokenizer:
         """
         return self.endings.text(ids)
 
+    def decode_all(self, ids: Sequence[int]) -> str:
+        """The text of every one of `ids`, with stop tokens and other special ones."""
+        return str(self._inner.decode(ids, clean_up_tokenization_spaces=False))
+
     def last_tag(self, prompt: Prompt, ids: Sequence[int]) -> str | None:
         """Like `written_tag`, but it also finds a tag that the template put at the end of `ids`."""
         if tag := written_tag(prompt):

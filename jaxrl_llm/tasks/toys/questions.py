@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_llm.errors import require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.policies.small import Choices, init_layers
-from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout
 from jaxrl_llm.tasks.device import DeviceTask
 
 
@@ -45,6 +45,10 @@ class Questions(DeviceTask, kw_only=True):
             lengths=self.lengths,
             max_new_tokens=length,
         )
+
+    def columns(self) -> dict[str, Array]:
+        is_used = jnp.arange(self.answers.shape[1]) < self.lengths[:, None]
+        return {"solution": jnp.where(is_used, self.answers, NO_TOKEN)}
 
     def privileged_prompts(self, ids: Array) -> Prompts:
         tokens = jnp.hstack([ids[:, None], self.answers[ids]])
@@ -86,6 +90,7 @@ def questions(
     What is learnt on one question therefore carries over to the others, including the held-out
     ones. The reward is 1 for the right answer and 0 for any other. The metrics `monitor/accuracy`
     and `monitor/held_out` give the policy's exact accuracy on the training and held-out questions.
+    The column `solution` holds each right answer, for a method's `collect`.
 
     Args:
         size: The number of training questions.

@@ -1,0 +1,172 @@
+"""The data's columns that a method names: numbers for its formulas, and text for `collect`."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_llm.data.cells import fold, printable
+from jaxrl_llm.data.known_columns import ANSWERS, RESPONSES, template_options
+from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.method import Method, inputs_read, own_inputs_read
+from jaxrl_llm.rewards.calling import BOOKKEEPING, row_columns
+from jaxrl_llm.rollout import NO_TOKEN
+from jaxrl_llm.tasks.device import DeviceTask
+from jaxrl_llm.tasks.encoded import Encoded
+from jaxrl_llm.tasks.text import Row, TextTask
+
+_ALWAYS_TEXT = (*ANSWERS, *RESPONSES, "solution")  # even if every cell is a number
+_SWITCHES = {"true": True, "false": False}
+
+
+class NamedColumns(NamedTuple):
+    numbers: dict[str, Any]  # each `[N]`, for N rows
+    texts: dict[str, list[Any]]  # a cell is a text, a list of texts or None
+
+
+def of_task(task: TextTask | DeviceTask, method: Method) -> NamedColumns:
+    """Those of the task's columns that the method names."""
+    if isinstance(task, TextTask):
+        return of_rows(task.rows, method)
+    named, own = own_inputs_read(method), task.columns()
+    for name in named & own.keys():
+        require(
+            np.ndim(own[name]) and len(own[name]) >= task.size,
+            f"The task's column {name} has shape {np.shape(own[name])}. It needs a row for each of "
+            f"the {task.size} prompts.",
+        )
+    return NamedColumns({x: own[x][: task.size] for x in sorted(named & own.keys())}, {})
+
+
+def of_rows(rows: Sequence[Row], method: Method) -> NamedColumns:
+    """Those of the rows' columns that the method names, without regard to letter case."""
+    found = NamedColumns({}, {})
+    if not (named := own_inputs_read(method)):
+        return found
+    whole = [row_columns(row) for row in rows]
+    spellings = list(dict.fromkeys(key for row in whole for key in row))
+    for name in sorted(named):
+        keys = [name] if name in spellings else [x for x in spellings if fold(str(x)) == fold(name)]
+        if not keys:
+            continue
+        cells = [next((row[key] for key in keys if key in row), None) for row in whole]
+        may_be_text = name not in inputs_read(method, with_collect=False)
+        if may_be_text and _is_text(name, cells, method.collect):
+            found.texts[name] = cells
+        else:
+            found.numbers[name] = _as_numbers(name, cells, rows)
+    return found
+
+
+def names(task: TextTask | DeviceTask) -> str:
+    """The task's columns, for a message."""
+    if isinstance(task, DeviceTask):
+        return ", ".join(task.columns())
+    found = dict.fromkeys(str(name) for row in task.rows for name in row_columns(row))
+    return printable(", ".join(x for x in found if x not in (*BOOKKEEPING, "prompt")))
+
+
+def _number(cell: Any) -> float | bool | None:
+    """The number that a cell holds or spells, or None if that is no finite number."""
+    if str(cell).strip().lower() in _SWITCHES:
+        return _SWITCHES[str(cell).strip().lower()]
+    try:
+        return float(cell) if math.isfinite(np.float32(float(cell))) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _is_text(name: str, cells: list[Any], collect: Any) -> bool:
+    """Whether `collect` gets a column as text. Its parameter's annotation may settle that."""
+    annotation = inspect.signature(collect).parameters[name].annotation
+    declared = getattr(annotation, "__name__", annotation)
+    if declared in ("str", "float", "int", "bool"):
+        return bool(declared == "str")
+    filled = [x for x in cells if not _is_blank(x)]
+    return name in _ALWAYS_TEXT or not filled or any(_number(x) is None for x in filled)
+
+
+def _as_numbers(name: str, cells: list[Any], rows: Sequence[Row]) -> np.ndarray:
+    """Booleans, whole numbers or floats. The type follows from the values, not from the file."""
+    numbers = [_number(cell) for cell in cells]
+    if None in numbers:
+        i = numbers.index(None)
+        held = "nothing" if _is_blank(cells[i]) else printable(f"{cells[i]!r:.60}")
+        raise InputError(
+            f"The method reads the column {name} as a number, and row {rows[i].get('_row', i + 1)} "
+            f"has {held} there. Give every row a finite number, written as in 0.5."
+        )
+    values = np.array(numbers)
+    if values.dtype == bool:
+        return values
+    is_whole = np.all(values == np.round(values)) and np.abs(values).max() < 2**31
+    return values.astype(np.int32 if is_whole else np.float32)
+
+
+class TextColumns:
+    """Columns of text for the rows of `data`, tokenised as the starts of responses when drawn."""
+
+    def __init__(
+        self, data: Encoded, columns: dict[str, list[Any]], note: Callable[[str], None]
+    ) -> None:
+        self._data, self._note = data, note
+        self._cells = {name: [_texts(name, x) for x in cells] for name, cells in columns.items()}
+        self._shapes = {
+            name: (max(1, *map(len, self._cells[name])),)
+            if any(isinstance(x, list | tuple) for x in cells)
+            else ()
+            for name, cells in columns.items()
+        }
+        self._tokens = functools.lru_cache(maxsize=4096)(self._tokenised)
+
+    def at(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column's token ids `[*ids.shape, T]`, with one more axis if its cells are lists."""
+        found, limit = {}, int(self._data.policy.max_new_tokens)
+        for name, shape in self._shapes.items():
+            table = np.full((ids.size, *(shape or [1]), limit), NO_TOKEN, np.int32)
+            for row, id in zip(table, ids.ravel().tolist(), strict=True):
+                for place, text in enumerate(self._cells[name][id % self._data.size]):
+                    tokens = self._tokens(id, text)
+                    row[place, : len(tokens)] = tokens[:limit]
+                    if len(tokens) >= limit:
+                        self._note(
+                            f"Note: the column {name} has texts that do not end within "
+                            f"max_new_tokens ({limit}). They are cut there, and graded as cut off."
+                        )
+            found[name] = table.reshape(*ids.shape, *shape, limit)
+        return found
+
+    def endings(self, ids: np.ndarray) -> np.ndarray:
+        """The tokens that end a response to each prompt, `[*ids.shape, E]`, padded with -1."""
+        data, tokenizer = self._data, self._data.tokenizer
+        both = [tokenizer.ids(x) for x in (tokenizer.endings.of_turn, tokenizer.endings.of_text)]
+        width = max(1, *map(len, both))
+        table = np.array([x + [NO_TOKEN] * (width - len(x)) for x in both], np.int32)
+        is_plain = [isinstance(data.sent(data.rows[i % data.size]), str) for i in ids.flat]
+        return table[np.reshape(is_plain, ids.shape).astype(int)]
+
+    def _tokenised(self, id: int, text: str) -> list[int]:
+        data, tokenizer = self._data, self._data.tokenizer
+        row = data.rows[id % data.size]
+        prompt, thinking = data.sent(row), data.thinks_in(id)
+        start = tokenizer.text(prompt, thinking, template_options(row), data.traced(row, thinking))
+        if not isinstance(prompt, str) and text[:1].strip() and not start[-1:].isspace():
+            text = tokenizer.gap + text
+        return tokenizer.encode_response(prompt, text, False, start)
+
+
+def _texts(name: str, cell: Any) -> list[str]:
+    each = cell if isinstance(cell, list | tuple) else [cell]
+    require(
+        all(isinstance(x, str | int | float | None) for x in each),
+        f"collect reads the column {name}, which must hold numbers, texts or lists of texts, and "
+        f"not {printable(f'{cell!r:.60}')}.",
+    )
+    return [str(x) for x in each if not _is_blank(x)]
