@@ -1,8 +1,10 @@
-"""Time a GRPO step of jaxrl_llm, TRL and Tunix, one after the other, on the same work.
+"""Time a training step of jaxrl_llm, TRL and Tunix, one after the other, on the same work.
 
     python experiments/speed/benchmark.py w1
     python experiments/speed/benchmark.py w2 --systems jaxrl_llm trl
     python experiments/speed/benchmark.py w3 --systems jaxrl_llm trl continuous
+    python experiments/speed/benchmark.py w1 --kl exact
+    python experiments/speed/benchmark.py w1 --teacher HuggingFaceTB/SmolLM2-360M-Instruct
     python experiments/speed/benchmark.py qwen3.5
     python experiments/speed/benchmark.py gpu --peak-tflops 989 --peak-gbps 3350
 
@@ -34,6 +36,7 @@ HERE = Path(__file__).parent
 System = Literal["jaxrl_llm", "trl", "tunix", "transformers", "continuous"]
 PEERS = {
     "trl": ["trl==1.20.0", "torch==2.13.0"],
+    "trl-for-distillation": ["trl==1.21.0", "torch==2.13.0"],
     "tunix": ["google-tunix==0.1.7", "jax==0.10.2"],
 }
 
@@ -43,12 +46,17 @@ class Flags:
     workload: tyro.conf.Positional[Literal["w1", "w2", "w3", "qwen3.5", "gpu", "tiny"]] = "w1"
     systems: tuple[System, ...] = ("jaxrl_llm", "trl", "tunix")
     """transformers is a plain loop. continuous is its continuous batching, which only samples.
-    Tunix is left out on the Qwen shapes."""
+    Tunix is left out on the Qwen shapes, and with a teacher only jaxrl_llm and TRL run."""
     steps: int = 4
     """Steps to take, the first included."""
     prompts: int | None = None
-    """In place of the workload's, like the next."""
+    """In place of the workload's, like the next two."""
+    group: int | None = None
     new_tokens: int | None = None
+    kl: Literal["k3", "exact"] | None = None
+    """Give GRPO a KL term with this estimator. Only jaxrl_llm then runs."""
+    teacher: str | None = None
+    """A model to distil from by the reverse KL over whole distributions, in place of GRPO."""
     tied: int = 0
     """Give the groups of this many prompts equal rewards."""
     micro_batch: int | None = None
@@ -85,19 +93,24 @@ def main(flags: Flags) -> int:
     if flags.steps < 2:
         sys.exit("--steps must be 2 or more, since the first is not counted.")
     jax.config.update("jax_platforms", "cpu")  # only the systems may take hold of an accelerator
-    sizes = {name: x for name in ("prompts", "new_tokens") if (x := getattr(flags, name))}
+    sizes = {name: x for name in ("prompts", "group", "new_tokens") if (x := getattr(flags, name))}
     work: Workload = WORKLOADS[flags.workload]._replace(**sizes)
     systems = [x for x in flags.systems if x != "tunix" or work.model == workloads.SMOL]
+    if flags.kl or flags.teacher:
+        systems = [x for x in systems if x == "jaxrl_llm" or (x == "trl" and flags.teacher)]
     size = flags.micro_batch or work.group
     if work.prompts * work.group % size or ("tunix" in systems and size % work.group):
         sys.exit("--micro-batch must divide a step's responses, and for Tunix hold whole groups.")
-    pythons = {system: python_for(system, flags.environments) for system in systems}
+    homes = {"trl": "trl-for-distillation"} if flags.teacher else {}
+    pythons = {x: python_for(homes.get(x, x), flags.environments) for x in systems}
     peaks, found = cpu_peaks(), dict[str, dict[str, float]]()
     with tempfile.TemporaryDirectory() as scratch:
         folder = workloads.model_folder(work.model, Path(scratch))
         texts, lengths = workloads.prompts(work, folder, flags.gsm8k)
         job = job_of(work, folder, texts, lengths, flags.steps) | {"tied": flags.tied}
         job |= {"options": json.loads(flags.options), "micro_batch": flags.micro_batch}
+        teacher = flags.teacher and str(workloads.model_folder(flags.teacher, Path(scratch)))
+        job |= {"kl": flags.kl, "teacher": teacher}
         print(work)
         for system, python in pythons.items():
             try:
@@ -106,7 +119,7 @@ def main(flags: Flags) -> int:
                 print(f"{system} {error}.")
                 continue
             show(system, x, found.get("jaxrl_llm"))
-            if system == "jaxrl_llm" and not flags.tied:
+            if system == "jaxrl_llm" and not (flags.tied or flags.kl or flags.teacher):
                 config = read_config(folder)
                 need = Arithmetic.of(work, config, lengths, x["length"])
                 show_floor(need, x, flags.peak_tflops or peaks[0], flags.peak_gbps or peaks[1])

@@ -16,7 +16,7 @@ _WARM_UP_TOKENS = 8
 
 @dataclasses.dataclass
 class Job:
-    """GRPO with AdamW and no KL term, on the same prompts at every step."""
+    """GRPO with AdamW, or distillation by the reverse KL, on the same prompts at every step."""
 
     model: str  # a folder
     prompts: list[str]  # as the model sees them
@@ -29,7 +29,9 @@ class Job:
     micro_batch: int | None
     tied: int  # how many of the prompts get equal rewards
     options: dict[str, Any]
-    # Only jaxrl_llm reads the next three.
+    teacher: str | None = None  # a folder, which makes the job one of distillation
+    # Only jaxrl_llm reads the next four.
+    kl: str | None = None  # the estimator of GRPO's KL term, if it is to have one
     stop_ids: int = 0  # how many tokens end a response, in place of the model's own
     sample_batch: int | None = None
     trace: str | None = None  # a file for the trace of one more step, which is not timed

@@ -49,12 +49,21 @@ def train(job: Job) -> int | None:
     if job.stop_ids or not job.stops:
         ids = np.linspace(0, policy.config.vocab_size - 1, job.stop_ids, dtype=int)
         policy = policy.replace(stop_ids=tuple(ids.tolist()))
+    method = jaxrl_llm.methods.grpo(kl_coef=0.04 if job.kl else 0, kl_estimator=job.kl or "k3")
+    teacher = None
+    if job.teacher:
+        method = jaxrl_llm.methods.distill(divergence="reverse_kl")
+        teacher = jaxrl_llm.policies.language_model(job.teacher, dtype=job.dtype)
+        teacher = teacher.replace(stop_ids=policy.stop_ids)
     job.save(platform=jax.default_backend(), xla_flags=os.environ.get("XLA_FLAGS", ""))
     job.begin_step()
     jaxrl_llm.train(
-        jaxrl_llm.methods.grpo(kl_coef=0, lr=LR, max_grad_norm=MAX_GRAD_NORM),
+        method,
         policy,
         jaxrl_llm.tasks.TextTask([{"prompt": text} for text in job.prompts], [job.rewards]),
+        teacher=teacher,
+        lr=LR,
+        max_grad_norm=MAX_GRAD_NORM,
         steps=job.steps + bool(job.trace),
         prompts=len(job.prompts),
         group=job.group,

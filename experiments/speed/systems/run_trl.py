@@ -1,13 +1,13 @@
-"""The benchmark's job with TRL's GRPOTrainer, which samples with transformers' `generate`."""
+"""The benchmark's job with TRL's GRPOTrainer or DistillationTrainer, which use `generate`."""
 
 import tempfile
 from typing import Any
 
 import torch
+import trl
 from datasets import Dataset
 from job import LR, MAX_GRAD_NORM, Job, serve
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
 _CPU_TOKENS = 3500  # in a pass, at which SmolLM2-135M takes about 14 GB
 
@@ -33,7 +33,9 @@ def train(job: Job) -> int | None:
         def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
             job.lines[-1].setdefault("length", logs.get("completions/mean_length"))
 
-    class Timed(GRPOTrainer):
+    trainer: Any = trl.DistillationTrainer if job.teacher else trl.GRPOTrainer
+
+    class Timed(trainer):
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
             self.generation_config.max_new_tokens = job.tokens_now
             with job.timed("sampling"):
@@ -42,13 +44,10 @@ def train(job: Job) -> int | None:
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "max_steps": job.steps,
-            "num_generations": job.group,
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": len(job.prompts) * job.group // micro_batch,
             "max_completion_length": job.new_tokens,
             "generation_kwargs": None if job.stops else {"min_new_tokens": job.new_tokens},
-            "beta": 0.0,
-            "loss_type": "grpo",
             "learning_rate": LR,
             "lr_scheduler_type": "constant",
             "max_grad_norm": MAX_GRAD_NORM,
@@ -62,9 +61,14 @@ def train(job: Job) -> int | None:
             "save_strategy": "no",
             "report_to": "none",
         }
-        config = GRPOConfig(scratch, **settings | job.options)
-        data = Dataset.from_dict({"prompt": job.prompts})
-        Timed(job.model, job.rewards, config, data, callbacks=[Clock()]).train()
+        if job.teacher:  # this trainer samples once for each row, and its beta of 1 is reverse KL
+            settings |= {"beta": 1.0, "teacher_model_init_kwargs": settings["model_init_kwargs"]}
+            config = trl.DistillationConfig(scratch, **settings | job.options)
+        else:
+            settings |= {"num_generations": job.group, "beta": 0.0, "loss_type": "grpo"}
+            config = trl.GRPOConfig(scratch, **settings | job.options)
+        data = Dataset.from_dict({"prompt": job.prompts * (job.group if job.teacher else 1)})
+        Timed(job.model, job.teacher or job.rewards, config, data, callbacks=[Clock()]).train()
     return torch.cuda.max_memory_allocated() if on_gpu else None
 
 
