@@ -8,7 +8,7 @@ the gradients. What comes and goes is counted as XLA's GPU compiler lays it out,
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,7 @@ _SMALL_THINGS = 2**27  # bytes on an accelerator, for kernels' workspaces, table
 _FOR_A_DELTA_FEATURE = 48  # bytes for each token: the float32 parts of the chunked rule
 _FOR_THE_LOSS = 8  # float32 numbers for each token of a rollout: advantages, weights and scores
 _FOR_A_LOGIT = 8  # bytes while decoding: the logit in float32, and what the draw makes of it
+_FOR_A_TERMS_LOGIT = 8  # bytes for each model's: the logit in float32, and what a term makes of it
 
 
 def abstract_mesh(mesh: Mapping[str, int], device: AbstractDevice | None = None) -> Any:
@@ -104,12 +105,25 @@ class NetworkBytes:
         head = 4 * self._logits(row) + self._head_copy
         return _WITH_GAPS * (self._rearranged + max(head, self._layer(row, backward=False)))
 
-    def training(self, row: int, updates: int, has_head: bool = True) -> float:
-        """For so many `updates`, whose gradients are summed over packed rows of `row` tokens."""
+    def training(
+        self,
+        row: int,
+        updates: int,
+        has_head: bool = True,
+        frozen: Sequence["NetworkBytes"] | None = None,
+    ) -> float:
+        """For so many `updates`, whose gradients are summed over packed rows of `row` tokens.
+
+        If the loss names logits, `frozen` lists the other models that it reads, which may be none.
+        """
         # The backward pass goes through the head, and then fills in the layers' gradients.
         head = self._through_head(row) if has_head else 0
+        if frozen is not None:
+            passes = (x._layer(row, backward=False) for x in frozen)
+            head = max([self._through_terms(row, frozen), *passes])
         layers = self.gradient + self._layer(row, backward=True)
         needed = self._kept(row) + self.gradient + max(head, layers)
+        needed += sum(x._rearranged + x._head_copy + x._states(row) for x in frozen or ())
         # In a loop over updates, the transposed weights take the place of the originals.
         if updates == 1 or self._is_frozen or self.chip.platform != "gpu":
             needed += self._rearranged
@@ -231,10 +245,21 @@ class NetworkBytes:
         windows = {x.window for x in kinds if not isinstance(x, DeltaLayer)}
         return sum(splash.mask_bytes(row, window) for window in windows)
 
-    def _logits(self, row: int) -> float:
-        """How many logits are made at once."""
-        at_once = max(1, int(running.LOGITS_SHARE * self.chip.bytes / (4 * self._vocabulary)))
-        return ceil_div(row, ceil_div(row, at_once)) * self._vocabulary
+    def _states(self, row: int) -> int:
+        """The last hidden states."""
+        return self._item * row * self.policy.config.width
+
+    def _logits(self, row: int, frozen: Sequence["NetworkBytes"] = ()) -> float:
+        """How many logits are made at once, with those of any `frozen` models."""
+        each = sum(x._vocabulary for x in (self, *frozen))
+        at_once = max(1, int(running.LOGITS_SHARE * self.chip.bytes / (4 * each)))
+        return ceil_div(row, ceil_div(row, at_once)) * each
+
+    def _through_terms(self, row: int, frozen: Sequence["NetworkBytes"]) -> float:
+        """As `_through_head`, for the loop of `step/distributions.py`."""
+        needed = _FOR_A_TERMS_LOGIT * self._logits(row, frozen) + self._head_copy
+        needed += 2 * self._states(row)  # in the chunks' order, and their gradient
+        return needed + (self.policy.base is None) * self._table * (1 + 4 / self._item)
 
     def _through_head(self, row: int) -> float:
         """A chunk's logits and their gradient, and the head with its own gradient."""
@@ -273,6 +298,9 @@ class Footprint:
             for name, model in models.items()
             if isinstance(model, LanguageModel)
         }
+        self._frozen = None
+        if step.distributions:
+            self._frozen = [NetworkBytes(x, mesh, chip) for x in step.distributions.frozen.values()]
         # Every chip has the whole rollout twice, as a program's argument and as its result.
         self._held = on_a_chip((state, setup), mesh) + for_lag(step, mesh)
         self._held += 2 * bytes_of(step.experience) + _SMALL_THINGS * (chip.platform != "cpu")
@@ -288,10 +316,15 @@ class Footprint:
         updates = step.minibatches * step.method.epochs
         for name in step.models:
             network = self._networks[name]
-            if name in ("critic", "update"):
-                needed[name] = held + network.training(part, updates, name == "update")
+            if name == "update":
+                needed[name] = held + network.training(part, updates, frozen=self._frozen)
+            elif name == "critic":
+                needed[name] = held + network.training(part, updates, has_head=False)
             else:
                 needed[name] = held + network.scoring(whole)
+        teacher = step.distributions and step.distributions.frozen.get("teacher_logits")
+        if teacher and teacher.params is step.state.params and updates > 1:
+            needed["update"] += self._networks["update"].gradient  # the weights of the step's start
         if step.setup.needs.gradient_stats:  # a sum for each term of the loss, and one under way
             terms = len(active_terms(loss_of(step.method)))
             needed["update"] += (terms + 1) * self._networks["update"].gradient

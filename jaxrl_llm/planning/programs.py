@@ -23,7 +23,8 @@ from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.run.dry_run import as_if_graded
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.step import learner
+from jaxrl_llm.step import learner, update
+from jaxrl_llm.step.distributions import Distributions
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.sizes import Sizes, ceil_div
@@ -147,7 +148,12 @@ class Step:
             drawn = Rollout(
                 prompts, jnp.int32(grid), grid > 0, grid, grid[..., 0] > 0, entropy=grid
             )
-            return as_if_graded(setup, drawn)
+            if setup.top_kept:
+                top = jnp.zeros((*shape, setup.top_kept))
+                drawn = drawn._replace(inputs={"top_tokens": jnp.int32(top), "top_logp": top})
+            # A teacher's own prompts are taken to be as long as the policy's limit.
+            informed = prompts if self.method.teacher_sees else None
+            return as_if_graded(setup, drawn)._replace(teacher_prompts=informed)
 
         experience: Experience = jax.eval_shape(blank, self.setup)
         return experience
@@ -157,6 +163,11 @@ class Step:
         """The model that each stage runs, by the stage's name."""
         stages = learner.stages(self.setup, self.experience)
         return {stage.name: stage.model(self.setup, self.state) for stage in stages}
+
+    @functools.cached_property
+    def distributions(self) -> Distributions | None:
+        """The models whose logits the update makes for the loss, if it names any."""
+        return update.objective(self.setup, self.state).distributions
 
     @property
     def minibatches(self) -> int:

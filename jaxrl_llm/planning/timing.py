@@ -39,6 +39,7 @@ SPREAD = 0.8  # of the responses' lengths, unless another is given
 # Bytes that are read or written for each trained weight.
 _TO_ADD_A_GRADIENT, _FOR_THE_OPTIMISER = 20, 40
 _FOR_A_STATE = 20  # the same for each number in a delta layer's state, at each token
+_FOR_A_TERMS_LOGIT = 16  # the same for each logit that a loss names: its softmax, and the term
 _CHUNKED_DELTA = 3  # its arithmetic in chunks, as a multiple of the plain recurrence's
 
 
@@ -143,6 +144,9 @@ class Clock:
                 seconds[name] = sum(self._passes(config, x, has_head=False) for x in (False, True))
             else:
                 seconds[name] = self._passes(config, trains=name == "update")
+        if whole := self.step.distributions:  # the frozen models run again in each epoch
+            frozen = sum(self._passes(x.config, trains=False) for x in whole.frozen.values())
+            seconds["update"] += self.step.method.epochs * frozen
         return seconds
 
     @property
@@ -256,13 +260,17 @@ class Clock:
             forwards = (3 if policy.base is None else 2) + bool(remat or c.experts)
             attentions, sends = 3.5 + (remat is True), 2 + bool(remat)
         head = weights.head * has_head * (1 if not trains else 4 if policy.base is None else 3)
+        whole, logits = self.step.distributions, 0.0
+        if trains and has_head and whole:
+            head -= weights.head * (not whole.read_by_others)  # which is then not made twice
+            logits = (1 + len(whole.frozen)) * row * weights.head / c.width
         trained = weights.total / mesh["fsdp"] * (trains and policy.base is None)
         gathers = 1 if not trains else 3 if policy.base is None else 2
         one = (
             self._work(
                 2 * row * (forwards * weights.active + head), forwards * self._item * weights.total
             )
-            + self._work(0, _TO_ADD_A_GRADIENT * trained)
+            + self._work(0, _TO_ADD_A_GRADIENT * trained + _FOR_A_TERMS_LOGIT * logits)
             + sends * self._talk_in_layers(c, row)
             + gathers * self._gathering(c)
             + forwards * _launches(c)

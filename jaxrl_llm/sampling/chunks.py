@@ -23,10 +23,11 @@ class Chunks(NamedTuple):
     order: Array  # the column that each position is, which is past the end for a spare one
     packed: PackedRows  # whose `targets` and `places` are in this order
     shape: tuple[int, ...]  # of the rollout, `[P, G, T]`
+    used: Array  # the later chunks hold no token to train on
 
     @classmethod
-    def of(cls, packed: PackedRows, shape: tuple[int, ...], most: int) -> "Chunks":
-        """Chunks of at `most` so many columns."""
+    def of(cls, packed: PackedRows, shape: tuple[int, ...], trained: Array, most: int) -> "Chunks":
+        """Chunks of at `most` so many columns, for rows that have up to `trained` targets each."""
         (rows, width), nowhere = packed.places.shape, shape[0] * shape[1] * shape[2]
         count = -(-width // most)
         spare = (0, 0), (0, -width % count)
@@ -34,7 +35,8 @@ class Chunks(NamedTuple):
         columns = jnp.broadcast_to(jnp.arange(places.shape[1]), places.shape)
         arrays = jax.lax.sort((places, jnp.pad(packed.targets, spare), columns), num_keys=1)
         places, targets, order = layout.by_prompt([x.reshape(rows, count, -1) for x in arrays])
-        return cls(order, packed._replace(targets=targets, places=places), shape)
+        used = -(-most_in_lanes(trained) // order.shape[2])
+        return cls(order, packed._replace(targets=targets, places=places), shape, used)
 
     @property
     def mask(self) -> Array:
@@ -58,10 +60,7 @@ class Chunks(NamedTuple):
     def scan(
         self, function: Callable[[T, Any], tuple[T, Any]], total: T, arrays: Any, zeros: Any
     ) -> tuple[T, Any]:
-        """As `lax.scan` over the chunks of `arrays`, but without those that hold no trained token.
-
-        The outputs are written into `zeros`.
-        """
+        """As `lax.scan` over the used chunks of `arrays`, with the outputs written into `zeros`."""
 
         def one(i: Array, carry: tuple[T, Any]) -> tuple[T, Any]:
             chunk = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, i, 1, False), arrays)
@@ -71,6 +70,5 @@ class Chunks(NamedTuple):
             )
             return total, layout.by_prompt(outputs)
 
-        used = most_in_lanes(self.mask.any(-1).sum(-1))
-        end: tuple[T, Any] = jax.lax.fori_loop(0, used, one, (total, zeros))
+        end: tuple[T, Any] = jax.lax.fori_loop(0, self.used, one, (total, zeros))
         return end

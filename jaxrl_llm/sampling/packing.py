@@ -80,6 +80,11 @@ class Packing(NamedTuple):
         """The number of tokens in all the rows together, not counting padding."""
         return jnp.where(self.row >= 0, self.start + self.length - self._begins, 0).sum()
 
+    @property
+    def most_targets(self) -> Array:
+        """The most tokens of responses that any one row holds."""
+        return jax.ops.segment_sum(self.length, self.row, len(self.row)).max()
+
     def after(self, prompts: Prompts) -> "Packing":
         """The responses in the same columns, after other `prompts` for which `pack` left room."""
         new = SplitPrompts.of(prompts)

@@ -126,11 +126,12 @@ class Distributions:
         self, params: Any, part: MicroBatch, others: OtherTerms, terms: Terms, zeros: Sums
     ) -> tuple[Any, Sums, Outputs]:
         assert part.packed is not None
+        assert part.most_targets is not None
         rows, network = len(part.packed.tokens), part.network(self.policy.replace(params=params))
         each = sum(x.config.vocab_size for x in (self.policy, *self.frozen.values()))
         most = positions_at_once(network, rows, each)
         most = most if part.device_bytes else min(most, _CPU_POSITIONS)
-        chunks = Chunks.of(part.packed, part.rollout.mask.shape, most)
+        chunks = Chunks.of(part.packed, part.rollout.mask.shape, part.most_targets, most)
         targets, blank = chunks.packed.targets, jnp.zeros(chunks.order.shape)
 
         def states_of(model: Any, part: MicroBatch) -> Array:

@@ -58,6 +58,8 @@ class MicroBatch(NamedTuple):
         device_bytes: One device's memory, which decides how much the backward pass recomputes.
         informed: The rollout and the rows with a teacher's prompts, if it has its own. Each
             response has the same columns there as in `packed`.
+        most_targets: No packed row of the whole batch has more tokens to train on. Every device
+            knows this without asking the others.
     """
 
     rollout: Rollout
@@ -65,6 +67,7 @@ class MicroBatch(NamedTuple):
     packed: PackedRows | None = None
     device_bytes: float | None = None
     informed: tuple[Rollout, PackedRows | None] | None = None
+    most_targets: Array | None = None
 
     @property
     def longest(self) -> int:
@@ -133,6 +136,7 @@ def fold(
     rollout, devices = batch.rollout, sizes.data_shards
     width = sizes.row_length(_widest(rollout, teacher_prompts), rollout.mask.shape, whole_groups)
     packing = pack(rollout, width, whole_groups, teacher_prompts)
+    most_targets = packing.most_targets
 
     def rows(i: Array) -> _Rows:
         if teacher_prompts is None:
@@ -144,7 +148,8 @@ def fold(
         packed, informed = layout.by_prompt(both)
         mask = packed.to_grid(jnp.ones_like(packed.places), rollout.mask.shape) > 0
         part = MicroBatch(rollout._replace(mask=mask), batch.inputs, packed, sizes.device_bytes)
-        total, outputs = function(carry[0], _informed(part, teacher_prompts, informed))
+        part = _informed(part, teacher_prompts, informed)._replace(most_targets=most_targets)
+        total, outputs = function(carry[0], part)
         return total, {name: jnp.where(mask, outputs[name], x) for name, x in carry[1].items()}
 
     count = -(-packing.rows // devices)

@@ -64,6 +64,7 @@ class Case:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the policy's
     device_bytes: float | None = None  # in place of the chip's
     triton: bool = True  # whether to use Triton's kernels, if this JAX has them
+    exact_kl: bool = False  # whether the loss reads the logits of the policy and of its reference
 
     def axis(self, name: str) -> int:
         return self.mesh.get(name, 1)
@@ -82,6 +83,8 @@ class Case:
             **options | self.options,
         )
         recipe = methods.dr_grpo if self.group > 1 else methods.reinforce
+        if self.exact_kl:
+            recipe = functools.partial(methods.grpo, kl_estimator="exact")
         return Step(recipe(prompts=self.prompts, group=self.group), policy, 1)
 
     @functools.cached_property

@@ -154,6 +154,7 @@ def second_attention_pass(case: Case, kernels: list[str]) -> list[str]:
     )
     room = case.row, case.axis("tensor"), case.sizes.device_bytes or 0
     passes = 2 if running.recomputed(case.config, "bfloat16", *room)[0] is True else 1
+    passes += case.exact_kl  # the reference's
     return [] if calls["forward"] == passes * calls["backward"] > 0 else [str(calls)]
 
 

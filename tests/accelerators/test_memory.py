@@ -26,9 +26,12 @@ def _sizes(name):
 
 
 DISTINCT = {_sizes(name): name for name, preset in PRESETS.items() if "model" in preset.shared}
+_EXACT_KL = "grpo --set kl_coef=0.04 --set kl_estimator=exact"
 OTHER_SETTINGS = {
     "lora": ("bnpo-7b", "h100:1 --lora-rank 16"),
     "lora-sharded": ("mo-grpo-instructions", "h100:4 --lora-rank 64 --mesh fsdp=2,tensor=2"),
+    "exact-kl": ("bnpo-1.5b", f"h100:1 {_EXACT_KL}"),
+    "exact-kl-sharded": ("bnpo-7b", f"h100:8 --mesh fsdp=4,tensor=2 {_EXACT_KL}"),
     "three-axes": ("dcpo-3b", "a100:8 --prompts 32 --mesh data=2,fsdp=2,tensor=2"),
 }
 CASES = {name: (name, f"h100:{CHIPS.get(name, 8)}") for name in DISTINCT.values()} | OTHER_SETTINGS

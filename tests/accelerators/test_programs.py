@@ -19,6 +19,7 @@ CASES = {
     "8 TPUs": Case("v5e:2x4", DENSE, MIXED),
     "8 TPUs, experts": Case("v5e:2x4", SPARSE, EXPERTS),
 }
+UPDATES = CASES | {"8 H100s, exact KL": Case("h100:8", DENSE, MIXED, exact_kl=True)}
 ON_TPUS = [name for name in CASES if "TPU" in name]
 
 
@@ -54,9 +55,9 @@ def test_the_sampler_for_a_gpu_calls_the_paged_kernel():
     assert all(kernel.startswith("paged_attention") for kernel in kernels)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", UPDATES)
 def test_a_micro_batch(name, capfd):
-    case = CASES[name]
+    case = UPDATES[name]
     update = compiled(case, "update", capfd)
     assert checks.float32_collectives(case, update) == []
     assert checks.across_the_data_axis(case, update) == []

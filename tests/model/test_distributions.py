@@ -322,5 +322,5 @@ def test_a_term_on_the_likeliest_tokens_is_not_refused():
     ids=["pairs", "where", "weighted", "with_inputs", "advantage"],
 )
 def test_a_function_of_whole_responses_cannot_name_logits(make):
-    with pytest.raises(InputError, match="name logits and ref_logits.* some positions at a time"):
+    with pytest.raises(InputError, match=r"name logits and ref_logits.* some positions at a time"):
         make()

@@ -42,10 +42,10 @@ def seconds():
     policy = LanguageModel(
         params=tensors.shapes(config), config=config, max_new_tokens=512, **options
     )
-    step = Step(methods.dr_grpo(prompts=8, group=4), policy, 1)
+    usual = Step(methods.dr_grpo(prompts=8, group=4), policy, 1)
 
-    def of(mesh, **rates):
-        chip = FAST._replace(**rates)
+    def of(mesh, method=None, **rates):
+        chip, step = FAST._replace(**rates), Step(method, policy, 1, policy) if method else usual
         return Clock(step, chip, Layout(mesh, 4).sizes(chip), Lengths(128, 512, 0)).seconds()
 
     return of
@@ -66,6 +66,15 @@ def test_with_slow_arithmetic_the_update_takes_six_operations_for_a_weight_and_t
     flops = tokens * (6 * BODY + 8 * HEAD) + 14 * pairs * 28 * 1536
     assert seconds({"data": 1}, flops=1e9)["update"] == pytest.approx(flops / 0.6e9, rel=1e-3)
     assert seconds({"data": 8}, flops=1e9)["update"] == pytest.approx(flops / 4.8e9, rel=1e-3)
+
+
+def test_a_teachers_logits_add_its_forward_pass_to_each_epoch_of_the_update(seconds):
+    """The policy's head is not computed twice, since no other term reads its log-probs."""
+    tokens, pairs = 8 * (128 + 4 * 512), 32 * 512 * (128 + 256) + 8 * 128 * 64
+    flops = tokens * 8 * (BODY + HEAD) + 18 * pairs * 28 * 1536
+    got = seconds({"data": 1}, methods.distill(divergence="jsd", epochs=2), flops=1e9)
+    assert list(got) == ["sampler", "update"]
+    assert got["update"] == pytest.approx(2 * flops / 0.6e9, rel=1e-3)
 
 
 def test_with_slow_links_data_is_crossed_once_and_fsdp_for_each_micro_batch(seconds):
