@@ -96,7 +96,7 @@ class NetworkBytes:
             for x in layer_kinds(c)
         )
         reading = self._item * row * handed / self._tensor + self._layer(row, backward=False)
-        drawing = _FOR_A_LOGIT * room.slots * self._vocabulary
+        drawing = _FOR_A_LOGIT * room.slots * self.vocabulary
         others = self._for_decoding + self._rearranged + max(reading, drawing)
         return caches / self._tensor + _WITH_GAPS * others
 
@@ -119,15 +119,22 @@ class NetworkBytes:
         # The backward pass goes through the head, and then fills in the layers' gradients.
         head = self._through_head(row) if has_head else 0
         if frozen is not None:
-            passes = (x._layer(row, backward=False) for x in frozen)
-            head = max([self._through_terms(row, frozen), *passes])
+            head = max([self._through_terms(row, frozen), *(x.reading(row) for x in frozen)])
         layers = self.gradient + self._layer(row, backward=True)
         needed = self._kept(row) + self.gradient + max(head, layers)
-        needed += sum(x._rearranged + x._head_copy + x._states(row) for x in frozen or ())
+        needed += sum(x.beside_training(row) for x in frozen or ())
         # In a loop over updates, the transposed weights take the place of the originals.
         if updates == 1 or self._is_frozen or self.chip.platform != "gpu":
             needed += self._rearranged
         return _WITH_GAPS * needed
+
+    def reading(self, row: int) -> float:
+        """For the layers of a frozen model that runs within another's update."""
+        return self._layer(row, backward=False)
+
+    def beside_training(self, row: int) -> float:
+        """What such a model holds while the other is trained on a row."""
+        return self._rearranged + self._head_copy + self._states(row)
 
     @functools.cached_property
     def gradient(self) -> int:
@@ -147,7 +154,7 @@ class NetworkBytes:
         return self.mesh.get("fsdp", 1) > 1
 
     @property
-    def _vocabulary(self) -> float:
+    def vocabulary(self) -> float:
         return self.policy.config.vocab_size / self._tensor
 
     @property
@@ -192,7 +199,7 @@ class NetworkBytes:
     @property
     def _table(self) -> float:
         """The head or the embedding, in the type of the computation and whole along fsdp."""
-        return self._item * self._vocabulary * self.policy.config.width
+        return self._item * self.vocabulary * self.policy.config.width
 
     @property
     def _tables(self) -> float:
@@ -251,7 +258,7 @@ class NetworkBytes:
 
     def _logits(self, row: int, frozen: Sequence["NetworkBytes"] = ()) -> float:
         """How many logits are made at once, with those of any `frozen` models."""
-        each = sum(x._vocabulary for x in (self, *frozen))
+        each = sum(x.vocabulary for x in (self, *frozen))
         at_once = max(1, int(running.LOGITS_SHARE * self.chip.bytes / (4 * each)))
         return ceil_div(row, ceil_div(row, at_once)) * each
 
@@ -267,7 +274,7 @@ class NetworkBytes:
         needed = (4 + self._item) * logits + self._head_copy
         if self.policy.base is not None:
             return needed
-        is_chunked = logits < row * self._vocabulary  # the chunks' gradients are summed in float32
+        is_chunked = logits < row * self.vocabulary  # the chunks' gradients are summed in float32
         return needed + self._table * (1 + is_chunked * 4 / self._item)
 
     def _layer(self, tokens: int, backward: bool) -> float:
