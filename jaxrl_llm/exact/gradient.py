@@ -16,18 +16,19 @@ from jaxrl_llm import advantages
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import frozen
-from jaxrl_llm.policies import Policy
+from jaxrl_llm.policies import Policy, filters
 from jaxrl_llm.recipes import Recipe, configure
 from jaxrl_llm.rollout import Prompts, Rollout, until_first
 from jaxrl_llm.run.checks import check_method
 from jaxrl_llm.run.lane_groups import check_traceable
+from jaxrl_llm.sampling.softmax import NEVER, categorical_scores
 from jaxrl_llm.step import learner, update
 from jaxrl_llm.step.experience import select
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.step.state import initial
 from jaxrl_llm.sweeps.grid import Grid
-from jaxrl_llm.tasks import DeviceTask
+from jaxrl_llm.tasks import DeviceTask, columns
 
 MAX_RESPONSES, MAX_ROLLOUTS = 4096, 2_000_000
 _AT_ONCE = 2**22  # numbers of gradient in memory, over all of a chunk's rollouts and lanes
@@ -45,7 +46,8 @@ class ExactGradient:
     Attributes:
         mean: The expected value of the method's estimate, as an array `[N]`.
         variance: The variance of the estimate, summed over the parameters.
-        true: The true gradient of the expected total reward, as an array `[N]`.
+        true: The true gradient of the policy's expected total reward, as an array `[N]`. If the
+            policy has `top_k` or `top_p`, that is the reward under those.
     """
 
     mean: np.ndarray
@@ -110,6 +112,25 @@ def every_response(
     return _graded(task, rollout), np.asarray((mask | (tokens == 0)).all(-1))
 
 
+def _drawn_logp(policy: Policy, responses: Rollout) -> Array:
+    """Each response's log-prob `[prompts, sequences]` after the policy's top-k and top-p."""
+    if filters.has_filter(policy):
+        logits = filters.filtered(policy, policy.token_logits(responses))
+        logp = categorical_scores(logits, responses.tokens).logp
+    else:
+        logp = policy.score(responses).logp
+    return jnp.where(responses.mask, logp, 0).sum(-1)
+
+
+def _with_top(setup: Setup, sampler: Policy, rollout: Rollout) -> Rollout:
+    """Add what the method reads of the sampler's likeliest tokens."""
+    rollout = jax.jit(learner.with_top, static_argnums=2)(sampler, rollout, setup.top_kept)
+    if "sampling_mask" not in setup.needs.inputs:
+        return rollout
+    left = filters.sampling_mask(sampler, rollout.inputs["top_logp"])
+    return rollout._replace(inputs=rollout.inputs | {"sampling_mask": left})
+
+
 def _draws(chances: np.ndarray, count: int, ordered: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Every outcome of `count` independent draws, with its probability."""
     options = len(chances)
@@ -128,12 +149,12 @@ def _draws(chances: np.ndarray, count: int, ordered: bool = False) -> tuple[np.n
 
 
 def _every_rollout(
-    method: Method, responses: Rollout, distinct: np.ndarray
+    method: Method, sampler: Policy, responses: Rollout, distinct: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Prompts `[outcomes, P]`, responses `[outcomes, P, G]` and each outcome's probability."""
     groups = []
-    for prompt, logp in enumerate(np.asarray(responses.logp, np.float64).sum(-1)):
-        options = np.flatnonzero(distinct[prompt])
+    for prompt, logp in enumerate(np.asarray(jax.jit(_drawn_logp)(sampler, responses), np.float64)):
+        options = np.flatnonzero(distinct[prompt] & (logp > NEVER / 2))
         picks, chances = _draws(special.softmax(logp[options]), method.group)
         groups.append((np.full(len(picks), prompt), options[picks], chances / len(distinct)))
     ids, members, chances = map(np.concatenate, zip(*groups, strict=True))
@@ -158,6 +179,8 @@ def exact_gradient(
     group: int = 4,
     grid: dict[str, Any] | None = None,
     state: Any = None,
+    sampler: Policy | None = None,
+    teacher: Policy | None = None,
     **settings: Any,
 ) -> ExactGradient:
     """Compute the exact mean, bias and variance of a method's gradient estimate on a tiny task.
@@ -177,8 +200,9 @@ def exact_gradient(
 
     Args:
         method: A function that builds a method, such as `methods.grpo`, or a `Method`. It may not
-            use a critic, preference pairs, a curriculum, a teacher or a random key.
-        policy: The policy at which the gradient is taken. It must define `vocabulary`.
+            use a critic, preference pairs, a curriculum, `collect` or a random key.
+        policy: The policy at which the gradient is taken. It must define `vocabulary`, and
+            `token_logits` if it has `top_k` or `top_p` or the method reads whole distributions.
         task: A device task whose rewards have no noise and are given to whole responses.
         prompts: The number of prompts in a rollout, which are drawn independently and uniformly.
         group: The number of responses to each prompt.
@@ -187,6 +211,9 @@ def exact_gradient(
             computes one result.
         state: The state of a stateful advantage, such as `Run.state`. None means its state before
             any training.
+        sampler: The policy that draws the responses, such as one with stale weights, or
+            `policy.replace(top_k=2)`. None means `policy` itself.
+        teacher: The teacher, for a method that reads its log-probs or logits.
         **settings: Values for any of the method's other hyperparameters.
 
     Returns:
@@ -204,22 +231,44 @@ def exact_gradient(
     require(not others, "The grid of an exact gradient takes only numbers that can be traced.")
     numbers = {name: jnp.float32([lane.numbers[name] for lane in program.lanes]) for name in axes}
     example = program.general
-    check_method(example, task)
+    require(
+        not example.collect,
+        "An exact gradient lists the plain groups that could be sampled, so it takes no collect.",
+    )
+    check_method(example, task, has_teacher=teacher is not None)
     check_traceable(program, len(task.reward_names), task.size)
     policy = policy.replace(params=frozen.thawed(policy.params))
-    setup = Setup.of(example, policy, sizes=Sizes(prompts * group), num_prompts=task.size)
+    sampler = policy if sampler is None else sampler
+    require(
+        isinstance(sampler, Policy)
+        and (sampler.vocabulary, sampler.max_new_tokens)
+        == (policy.vocabulary, policy.max_new_tokens),
+        "sampler must be a Policy with the same vocabulary and max_new_tokens as the policy.",
+    )
+    setup = Setup.of(
+        example,
+        policy,
+        teacher=teacher,
+        columns=columns.of_task(task, example).numbers,
+        sizes=Sizes(prompts * group),
+        num_prompts=task.size,
+    )
     require(
         not (example.critic or setup.needs.pairs),
         "An exact gradient takes no critic and no pairs. For pairs, see exact_mixing.",
     )
     require(
-        not (example.curriculum or setup.needs.inputs & {"teacher_logp", "key"}),
-        "An exact gradient takes no curriculum, no teacher and no random key.",
+        not (example.curriculum or "key" in setup.needs.inputs),
+        "An exact gradient takes no curriculum and no random key.",
     )
-    responses, distinct = every_response(policy, task, task.prompts(jnp.arange(task.size)))
-    ids, members, weights = _every_rollout(example, responses, distinct)
-    greedy = _graded(task, policy.sample(responses.prompts, jax.random.key(0), 1, greedy=True))
-    greedy = greedy._replace(entropy=None)
+    if "sampling_mask" in setup.needs.inputs:
+        filters.check_kept(sampler, setup.top_kept)
+    responses, distinct = every_response(sampler, task, task.prompts(jnp.arange(task.size)))
+    ids, members, weights = _every_rollout(example, sampler, responses, distinct)
+    responses, greedy = _with_top(setup, sampler, responses), None
+    if "greedy_rewards" in setup.needs.inputs:
+        greedy = sampler.sample(responses.prompts, jax.random.key(0), 1, greedy=True)
+        greedy = _with_top(setup, sampler, _graded(task, greedy)._replace(entropy=None))
     blank = initial(setup, jnp.uint32(0))
     if state is not None:
         blank = blank._replace(memory=state)
@@ -227,21 +276,20 @@ def exact_gradient(
     def ascent(values: dict[str, Array], ids: Array, members: Array) -> Array:
         lane = setup.replace(method=configure(program.recipe, **program.fixed, **values))
 
-        def rows(every: Array, best: Array) -> Array:
-            group = every[ids[:, None], members]
-            if "greedy_rewards" in setup.needs.inputs:
-                return jnp.concatenate([group, best[ids]], 1)
-            return group
-
+        drawn = jax.tree.map(lambda x: x[ids[:, None], members], responses[1:])
+        if greedy is not None:
+            drawn = jax.tree.map(lambda x, y: jnp.concatenate([x, y[ids]], 1), drawn, greedy[1:])
         asked = jax.tree.map(lambda x: x[ids], responses.prompts)
-        rollout = Rollout(asked, *jax.tree.map(rows, responses[1:], greedy[1:]))
-        now, experience, _ = learner.learn(lane, blank, select(lane, rollout), update=False)
+        experience = select(lane, Rollout(asked, *drawn))
+        if example.teacher_sees:
+            experience = experience._replace(teacher_prompts=task.privileged_prompts(ids))
+        now, experience, _ = learner.learn(lane, blank, experience, update=False)
         _, batch = update.prepare(lane, now, experience)
         goal = update.objective(lane, now)
         return -ravel_pytree(goal.gradient(policy.params, batch)[0])[0]
 
     def expected_reward(params: Any) -> Array:
-        logp = (policy.replace(params=params).score(responses).logp * responses.mask).sum(-1)
+        logp = _drawn_logp(policy.replace(params=params), responses)
         return (distinct * jnp.exp(logp) * advantages.reinforce(responses.rewards)).sum(1).mean()
 
     true = np.asarray(

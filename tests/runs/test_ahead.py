@@ -192,3 +192,19 @@ def test_settings_that_cannot_act_are_refused(policy):
         methods.dpo(lag=1)
     with pytest.raises(InputError, match="carry needs a text task"):
         train("grpo", tiny.table(), FirstToken(size=8), steps=1, carry=1)
+
+
+def test_score_centring_reads_each_tokens_own_sampler_and_resumes_exactly(policy, tmp_path):
+    options = {"carry": 3, "lag": 1, "sample_batch": 4, "score_centring": True, "keep_top": 3}
+    whole, seen, weights = watched(policy, **options)
+    logits_of, mixed = jax.jit(type(policy).token_logits), 0
+    for rollout in seen:
+        step = drawn_by(weights, rollout).argmax(0)
+        each = np.array([jax.nn.log_softmax(logits_of(x, rollout)) for x in weights])
+        logp = np.take_along_axis(each, step[None, ..., None], 0)[0][rollout.mask]
+        assert_close(rollout.inputs["top_logp"][rollout.mask], -np.sort(-logp)[:, :3], 1e-4)
+        mixed += ((step != step[..., :1]) & rollout.mask).sum()
+    assert mixed > 3
+    run(policy, out=tmp_path, **options, steps=2)
+    resumed = run(policy, out=tmp_path, **options)
+    assert_close(*jax.device_get((resumed.policy.params, whole.policy.params)), 0)

@@ -9,7 +9,7 @@ import pytest
 import tiny
 from tiny import ONE, SGD, FirstToken, assert_close
 
-from jaxrl_llm import InputError, Method, advantages, learner, losses, policies, tasks, train
+from jaxrl_llm import InputError, Method, advantages, learner, losses, policies, sweep, tasks, train
 
 QUIET = {"mesh": ONE, "progress": False}
 TEACHER = tiny.table().replace(params=jax.random.normal(jax.random.key(0), (8, 3)))
@@ -109,3 +109,14 @@ def test_a_run_resumes_only_with_its_teacher(tmp_path):
     go(TEACHER)
     with pytest.raises(InputError, match="teacher_weights was"):
         go(tiny.table())
+
+
+def test_whole_distributions_are_distilled_on_the_datas_own_responses(model_folder):
+    student = policies.language_model(model_folder, max_new_tokens=4)
+    teacher = student.replace(params=jax.tree.map(lambda x: 3 * x, student.trainable().params))
+    task = tasks.TextTask([{"prompt": f"{x}?", "completion": x * 2} for x in "ABCDEFGH"], [])
+    options = {"teacher": teacher, "offline": True, "steps": 20, "lr": 0.01, "progress": False}
+    runs = sweep("distill", student, task, grid={"beta": [0, 0.5, 1]}, seeds=1, **options)
+    first, last = np.asarray(runs.metrics["loss"])[:, 0, [0, -1]].T
+    assert np.all(last < 0.7 * first)
+    assert len(set(first.tolist())) == 3

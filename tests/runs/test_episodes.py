@@ -31,6 +31,7 @@ from jaxrl_llm.errors import Terminated
 from jaxrl_llm.policies import generation
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import lengths_of
+from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.updating import Updater
 from jaxrl_llm.storage.formats import read_lines, saved_steps
 from jaxrl_llm.tasks.given import Given
@@ -125,6 +126,20 @@ def test_sampled_ids_that_would_merge_reach_training_as_they_were_sampled(gamer,
     assert not (mask & (tokens == merged)).any()
     assert run.metrics["kl_sampler"][0] < 1e-8
     assert (run.metrics["turns"], run.metrics["length"]) == (3, mask.sum(-1).mean())
+
+
+def test_the_likeliest_tokens_of_an_episode_are_those_at_the_models_own_positions(gamer, on_host):
+    seen, learn = [], Updater.learn
+    on_host(Updater, "learn", lambda *x: seen.append(x[2].rollout) or learn(*x))
+    task = tasks.from_environment(Sevens, problems=4, held_out=0, max_turn_tokens=4)
+    run = train("rloo", gamer.replace(top_k=3), task, steps=1, truncated_softmax=True, **QUIET)
+    rollout = padding.for_update(EpisodeData(task, task.rows, gamer), seen[0])
+    mask, top_logp = rollout.mask, rollout.inputs["top_logp"]
+    logp = np.asarray(jax.nn.log_softmax(jax.jit(type(gamer).token_logits)(gamer, rollout)))
+    assert (~mask[..., :-1] & mask[..., 1:]).any()
+    assert_close(top_logp[mask], -np.sort(-logp[mask])[:, :32], 1e-3)
+    assert np.all(top_logp[~mask] < -1e29)
+    assert run.metrics["skipped_updates"] == 0
 
 
 def test_over_three_turns_of_qwen3_the_sampler_agrees_with_transformers(tmp_path):

@@ -1,4 +1,7 @@
-"""Worked cases computed in float64. Each one's `origin` names the code or formula behind it."""
+"""Worked cases computed in float64. Each one's `origin` names the code or formula behind it.
+
+Those that have `logits` were computed in float32, by `tests/support/peer_values.py`.
+"""
 
 import json
 from functools import partial
@@ -151,7 +154,35 @@ def on_pairs(build):
 
 
 SIDES = ("chosen", "rejected")
+
+
+def on_logits(build):
+    def run(inputs, params):
+        loss, logits = build(**params), inputs.pop("logits")
+
+        def of(logits):
+            tokens = inputs.get("tokens", jnp.zeros(len(logits), int))
+            logp = jax.nn.log_softmax(logits)[jnp.arange(len(logits)), tokens]
+            return loss(logits=logits, logp=logp, mask=tokens >= 0, **inputs)
+
+        return dict(zip(("loss", "grad_logits"), jax.value_and_grad(of)(logits), strict=True))
+
+    return run
+
+
+def centred(cap=None, **bounds):
+    weight = losses.masked_importance(**bounds) if bounds else None
+    weight = weight if cap is None else losses.truncated_importance(cap)
+    return losses.score_centred(losses.policy_gradient(losses.token_mean), weight)
+
+
 RUNNERS = {
+    "exact_kl": on_logits(partial(losses.kl, "exact")),
+    "distill": on_logits(losses.distill),
+    "score_centred": on_logits(centred),
+    "truncated_softmax": on_logits(
+        lambda: losses.truncated_softmax(losses.policy_gradient(losses.token_mean))
+    ),
     **{function.__name__: function for function in (gae, bounded_value, value_loss)},
     **{name: on_pairs(getattr(losses, name)) for name in ("dpo", "simpo", "bvpo")},
     "explained_variance": lambda x, _: {"explained_variance": diagnostics.explained_variance(**x)},
