@@ -19,10 +19,10 @@ from jaxrl_llm.models import frozen
 from jaxrl_llm.policies import Policy, filters
 from jaxrl_llm.recipes import Recipe, configure
 from jaxrl_llm.rollout import Prompts, Rollout, until_first
-from jaxrl_llm.run.checks import check_method
-from jaxrl_llm.run.lane_groups import check_traceable
+from jaxrl_llm.run.checks import check_method, try_group
+from jaxrl_llm.run.dry_run import OwnInputs
 from jaxrl_llm.sampling.softmax import NEVER, categorical_scores
-from jaxrl_llm.step import learner, update
+from jaxrl_llm.step import learner, responding, update
 from jaxrl_llm.step.experience import select
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.sizes import Sizes
@@ -124,7 +124,7 @@ def _drawn_logp(policy: Policy, responses: Rollout) -> Array:
 
 def _with_top(setup: Setup, sampler: Policy, rollout: Rollout) -> Rollout:
     """Add what the method reads of the sampler's likeliest tokens."""
-    rollout = jax.jit(learner.with_top, static_argnums=2)(sampler, rollout, setup.top_kept)
+    rollout = jax.jit(responding.with_top, static_argnums=2)(sampler, rollout, setup.top_kept)
     if "sampling_mask" not in setup.needs.inputs:
         return rollout
     left = filters.sampling_mask(sampler, rollout.inputs["top_logp"])
@@ -236,7 +236,8 @@ def exact_gradient(
         "An exact gradient lists the plain groups that could be sampled, so it takes no collect.",
     )
     check_method(example, task, has_teacher=teacher is not None)
-    check_traceable(program, len(task.reward_names), task.size)
+    named = columns.of_task(task, example).numbers
+    try_group(program, len(task.reward_names), task.size, OwnInputs.of(named))
     policy = policy.replace(params=frozen.thawed(policy.params))
     sampler = policy if sampler is None else sampler
     require(
@@ -249,7 +250,7 @@ def exact_gradient(
         example,
         policy,
         teacher=teacher,
-        columns=columns.of_task(task, example).numbers,
+        columns=named,
         sizes=Sizes(prompts * group),
         num_prompts=task.size,
     )
