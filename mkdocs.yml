@@ -61,6 +61,7 @@ nav:
   - Try an idea:
       - methods.md
       - hooks.md
+      - collect.md
       - cookbook.md
       - learner.md
       - sweeps.md

@@ -13,6 +13,7 @@ from jax import Array
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import LanguageModel, Policy, running
+from jaxrl_llm.policies.filters import filtered
 from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout, Scores, until_first
 from jaxrl_llm.sampling.generate import Sampler, usage
 from jaxrl_llm.sampling.slots import Begun, no_top
@@ -164,7 +165,7 @@ def _continued(setup: Setup, state: State, request: Request, attempt: Array) -> 
 
     def add_token(t: Array, tokens: Array) -> Array:
         logits = policy.token_logits(so_far._replace(tokens=tokens))[:, :, t]
-        drawn = jax.random.categorical(jax.random.fold_in(key, t), logits)
+        drawn = jax.random.categorical(jax.random.fold_in(key, t), filtered(policy, logits))
         new = logits.argmax(-1) if call.greedy else drawn
         return tokens.at[..., t].set(jnp.where(begun.mask[..., t], tokens[..., t], new))
 

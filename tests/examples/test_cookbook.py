@@ -2,17 +2,21 @@
 
 import dataclasses
 import re
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import tiny
+from jax.flatten_util import ravel_pytree
 from peer_batch import BATCH, MASK, OLD, assert_loss
 from tiny import ONE, SGD, FirstToken, assert_close, take_step, untimed
 
-from jaxrl_llm import Rollout, Scores, policies, sweep, tasks, train
+from jaxrl_llm import Rollout, Scores, Variable, policies, sweep, tasks, train
 from jaxrl_llm.recipes import configure
+from jaxrl_llm.tasks.toys.questions import Questions
 
 PAGE = (Path(__file__).parents[2] / "docs/cookbook.md").read_text()
 FILES = {
@@ -41,15 +45,17 @@ def learn(name, policy=None, task=TASK, *, swept, **settings):
     other, same = (runs.policy(seed=0, **{axis: x}).params for x in values)
     lane = runs.metrics.sel(seed=0, **{axis: values[-1]})
     assert_close(same, run.policy.params, 1e-4)
-    assert_close({x: lane[x].values for x in untimed(run.metrics)}, untimed(run.metrics), 1e-4)
-    assert np.abs(other - same).max() > 0.01
+    for name, values in untimed(run.metrics).items():
+        may_be_empty = name.startswith("collect/")  # a mean over a call that sampled nothing
+        np.testing.assert_allclose(lane[name], values, 1e-4, 1e-4, equal_nan=may_be_empty)
+    assert np.abs(ravel_pytree(other)[0] - ravel_pytree(same)[0]).max() > 0.01
     if task is TASK:
         assert jax.nn.softmax(run.policy.params)[2:, 1].mean() > 0.6
     return run
 
 
 def test_every_recipe_has_a_test_and_at_most_15_lines():
-    assert len(FILES) == PAGE.count("\n## ") == 9
+    assert len(FILES) == PAGE.count("\n## ") == 15
     for name, code in FILES.items():
         assert any(x.startswith(f"test_{name}_") for x in globals())
         assert len(code.splitlines()) <= 15
@@ -193,3 +199,121 @@ def test_opo_is_verls_and_leaves_out_a_missing_reward():
     got = advantage(np.array([[1, 0, np.nan, 0]]), MASK.reshape(1, 4, 4))
     assert_close(got, np.array([[0.6, -0.4, 0, -0.4]]))
     learn("opo", swept=("lr", [0.01, 0.1]))
+
+
+class WeightedQuestions(Questions):
+    def columns(self):
+        return super().columns() | {"weight": jnp.arange(self.size) % 3}
+
+
+def questions(**options):
+    return WeightedQuestions(**vars(tasks.questions(8, length=3, held_out=0, **options)))
+
+
+def learn_and_resume(name, task, tmp_path, *, swept, eps=1e-3, **settings):
+    """As `learn`, and check that a run that is stopped halfway ends with the same bits.
+
+    With its usual `eps`, Adam would make whole steps of gradients that are only rounding.
+    """
+    settings["optimizer"] = partial(optax.adam, eps=eps)
+    run = learn(name, task.policy(), task, swept=swept, **settings)
+    options = {"mesh": ONE, "micro_batch": 64, "out": tmp_path, "progress": False} | settings
+    method = configure(load(name), **{swept[0]: swept[1][-1]})
+    for steps in (STEPS // 2, STEPS):
+        resumed = train(method, task.policy(), task, steps=steps, **options)
+    assert_close((resumed.policy.params, resumed.variables), (run.policy.params, run.variables), 0)
+    return run
+
+
+def test_weighted_scales_each_prompts_advantages(tmp_path):
+    rewards = np.float32([[1, 0], [0, 1]])
+    got = load("weighted")(power=2).advantage(rewards, np.array([3, 0.5]))
+    assert_close(got, 0.5**0.5 * np.array([[9, -9], [-0.25, 0.25]]))
+    run = learn_and_resume("weighted", questions(), tmp_path, swept=("power", [0.5, 2.0]), lr=0.1)
+    assert_close(run.metrics["advantage_max"].max(), 4 * 7 / 8**0.5)  # one success in a group
+
+
+def test_luffy_learns_what_the_policy_never_solves(tmp_path):
+    task = questions(success=[1e-5])
+    run = learn_and_resume("luffy", task, tmp_path, swept=("gamma", [0.001, 0.1]), lr=0.5, eps=1e-6)
+    usual = train("grpo", task.policy(), task, steps=STEPS, lr=0.5, mesh=ONE, progress=False)
+    assert run.metrics["reward"][0] == usual.metrics["reward"].max() == 0
+    assert run.metrics["reward"][-5:].mean() > 0.5
+
+    # The slope of p / (p + gamma) in log p is a quarter at p = gamma.
+    logp, expert = jnp.log(jnp.array([[0.1], [0.1]])), np.array([True, False])
+    given = {"old_logp": logp, "advantages": np.ones(2), "mask": np.ones((2, 1), bool)}
+    slopes = jax.grad(lambda x: load("luffy")().loss(logp=x, expert=expert, **given))(logp)
+    assert_close(slopes[:, 0], np.array([-0.25, -1]) / 2)
+
+
+def test_replay_keeps_right_answers_and_shows_them_again(tmp_path):
+    task = questions(success=[0.1])
+    run = learn_and_resume("replay", task, tmp_path, swept=("enough", [2.0, 1.0]), lr=0.05)
+    assert (run.variables["solved"] == task.columns()["solution"]).all()
+    assert run.metrics["responses"][[0, -1]].tolist() == [32, 36]
+
+
+def test_vineppo_credits_each_token_with_the_change_in_its_exact_value(tmp_path):
+    task, method = questions(success=[0.4]), load("vineppo")(every=1, tries=2000)
+    kept = {"tokens": jnp.zeros((8, 8, 3), int), "gain": jnp.zeros((8, 8, 3))}
+
+    def keep(kept, ids, tokens, gain):
+        return {
+            "tokens": kept["tokens"].at[ids].set(tokens),
+            "gain": kept["gain"].at[ids].set(gain),
+        }
+
+    method = dataclasses.replace(method, prompts=8, variables={"kept": Variable(kept, keep)})
+    kept = train(method, task.policy(), task, steps=1, mesh=ONE, progress=False).variables["kept"]
+    # Each token is right with the same chance, so the value is a power of that until one is wrong.
+    lengths, t = np.asarray(task.lengths)[:, None, None], np.arange(4)
+    right = np.pad(
+        kept["tokens"] == task.answers[:, None], ((0, 0), (0, 0), (1, 0)), constant_values=1
+    )
+    values = (right | (t > lengths)).cumprod(-1) * 0.4 ** np.maximum(1 - t / lengths, 0)
+    assert_close(kept["gain"], np.diff(values), 0.05)
+    learn_and_resume("vineppo", task, tmp_path, swept=("lr", [0.01, 0.1]), every=1)
+
+
+def test_adaptive_group_samples_as_many_as_ties_call_for(tmp_path):
+    task = questions(success=[0.1])
+    run = train(
+        load("adaptive_group"), task.policy(), task, steps=50, lr=0, prompts=16, progress=False
+    )
+    tied = [0.1**n + 0.9**n for n in (4, 8, 12, 16)]
+    assert_close(run.metrics["responses"].mean() / 16, 4 * (1 + sum(tied[:3])), 0.04)
+    assert_close(run.metrics["tied_groups"].mean(), tied[3], 0.04)
+    learn_and_resume("adaptive_group", task, tmp_path, swept=("lr", [0.01, 0.1]))
+
+
+def test_self_distill_matches_the_policy_after_the_privileged_prompt(model_folder, tmp_path):
+    policy = policies.language_model(model_folder, max_new_tokens=1)
+    policy = policy.replace(
+        params=jax.tree.map(lambda x: x * (1 + 9 * (x.std() < 0.1)), policy.params)
+    )
+    rows = [{"prompt": "Say it.", "solution": "It is this."}]
+    task = tasks.TextTask(rows, [], held_out=[{"prompt": "Now say it.", "solution": "It is this."}])
+    options = {"steps": 4, "prompts": 1, "group": 2, "lr": 0.003, "progress": False}
+    run = train(load("self_distill"), policy, task, mesh=ONE, **options)
+
+    def chances(text):
+        rollout = tiny.sample(policy, policy.encode([text], chat=False), group=1)
+        return np.float64(
+            jax.nn.softmax(policy.token_logits(rollout)[0, 0, 0, : policy.vocabulary])
+        )
+
+    p, q = chances("Say it."), chances("Say it.\n\nReference solution: It is this.\n")
+    wanted = sum((x * np.log(2 * x / (p + q))).sum() for x in (p, q)) / 2
+    assert wanted > 0.01
+    assert_close(run.metrics["loss"][0], wanted, 1e-4)
+    assert run.metrics["loss"][-1] < 0.9 * wanted
+    assert run.held_out[0]["kl_teacher"] > 0
+
+    runs = sweep(load("self_distill"), policy, task, grid={"beta": [0.1, 0.5]}, **options)
+    assert_close(runs.metrics["loss"].sel(seed=0, beta=0.5).values, run.metrics["loss"], 1e-4)
+    for steps in (2, 4):
+        resumed = train(
+            load("self_distill"), policy, task, mesh=ONE, out=tmp_path, **options | {"steps": steps}
+        )
+    assert_close(resumed.policy.params, run.policy.params, 0)

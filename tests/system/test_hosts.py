@@ -35,6 +35,21 @@ def low(completion_ids):
         print(len(completion_ids), file=file)
     return [sum(ids) % 7 / 6 for ids in completion_ids]
 """
+# The second call has no response for the second host to grade, and the groups do not divide evenly.
+METHOD = """
+import jax.numpy as jnp
+from jaxrl_llm import Method, Variable, advantages, join, losses
+
+def own():
+    def collect(engine, prompts, last):
+        first = engine.sample(prompts, 2)
+        more = engine.sample(prompts, 1, prefixes=first.prefixes(1), where=jnp.arange(4) < 2)
+        old = engine.given(engine.prompts(prompts.ids[:1]), last[None])
+        return join(join(first, more).take(jnp.arange(4)[::-1], axis=0), old, axis=0)
+
+    last = Variable(jnp.full((2, 4), 7), lambda last, rollout: rollout.responses[0, :2])
+    return Method(advantages.grpo, losses.clipped(), collect=collect, variables={"last": last})
+"""
 
 
 @pytest.fixture
@@ -161,6 +176,8 @@ def test_two_slurm_tasks_evaluate_sweep_and_export_as_one_process_does(
         "--max-new-tokens 4"
     )
 
+    (tmp_path / "method.py").write_text(METHOD)
+    own = f"{tmp_path}/method.py:own {text} --steps 2"
     (tmp_path / "game.py").write_text(GAME)
     game = f"--model {model_folder} --env {tmp_path}/game.py:Game --held-out 4 --max-turns 2"
     game += " --max-turn-tokens 2 --max-new-tokens 32 --lr 0.01"
@@ -171,6 +188,8 @@ def test_two_slurm_tasks_evaluate_sweep_and_export_as_one_process_does(
             f"sweep rloo --task bandit --grid lr=0.01,0.02,0.03 --steps 4 --out {out}/device",
             f"sweep rloo {text} --grid lr=0.01,0.02 --steps 2 --group 2 --out {out}/text",
             f"train rloo {game} --steps 2 --group 2 --set lag=1 {mesh} --out {out}/game",
+            f"train {own} --lr 0.01 {mesh} --out {out}/own",
+            f"sweep {own} --grid lr=0.01,0.02 --out {out}/lanes",
         ]
         return [line.split() for line in lines]
 
@@ -187,7 +206,7 @@ sys.exit()
     monkeypatch.chdir(tmp_path)
     alone = [main(words) for words in commands(one, "--mesh data=1")]
     first, second = machines.finish(started)
-    assert alone == [0, 0, 0, 0]
+    assert alone == [0] * 6
     assert "Chose --mesh data=2 for 2 x cpu on 2 hosts" in first
     assert "the hosts share no compilation cache" in first
     assert second.startswith("Host 1 of 2 (Slurm) is joining")
@@ -199,9 +218,14 @@ sys.exit()
         found, wanted = ([x[name] for x in read_lines(y / f"game/{log}.jsonl")] for y in (two, one))
         assert min(wanted) > 0
         assert_close(found, wanted, 1e-4)
+    assert read_lines(two / "own/samples.jsonl") == read_lines(one / "own/samples.jsonl") != []
+    found, wanted = (
+        [x["grad_norm"] for x in read_lines(y / "own/metrics.jsonl")] for y in (two, one)
+    )
+    assert_close(found, wanted, 1e-4)
     graded = [int(Path(home, "graded.txt").read_text().split()[0]) for home in "01."]
     assert graded == [8, 7, 15]
-    for sweep in ("device", "text"):
+    for sweep in ("device", "text", "lanes"):
         found, wanted = (Runs.load(out / sweep).metrics for out in (two, one))
         assert np.all(wanted["grad_norm"] > 0)
         for name in ("reward", "grad_norm"):
