@@ -22,6 +22,7 @@ QUICK = {
     "dcpo_noise": (r"30 problems, 1 run each: the gap's deviation is ", 1.5, 6),
     "dcpo_otm": (r"OTM's first gradient is ", 31.9, 32.1),  # the responses in a minibatch
     "dcpo_utilisation": (r"at most ", 0, 0.08),  # from the closed form
+    "expert_traces": (r"\nluffy +lr \S+ +monitor/held_out ", 0.02, 1),  # from 0.00001
     "lag_tolerance": (r" corrected, lag 2: ", -2, 2),  # a short lag costs little
     "mo_bandit": (r"The best arm gives ", 5.68, 5.70),
     "mo_correlated": (r"independent third.*\n  for a duplicate, ", 0.87, 0.92),  # 2 / sqrt(5)
