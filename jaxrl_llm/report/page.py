@@ -140,6 +140,7 @@ def _summary(name: str, run: Logs, folders: Sequence[AnyPath]) -> dict[str, Any]
         "name": name,
         "settings": run.settings,
         "done": int(run.known("step").max(initial=0)),
+        "collects": any(name.startswith("collect/") for name in run.metrics),
         "warnings": run_warnings.warnings(run),
         "rewards": {reward: row(reward) for reward in run_warnings.reward_names(run)},
         "held_out": logs.spread(run.held_out, 12),

@@ -24,7 +24,7 @@ def _floor(name: str, metrics: Mapping[str, np.ndarray]) -> np.ndarray | float:
 
     if name in ("loss", "advantage_mean", "advantage_std"):
         return SHARE * largest("advantage_min", "advantage_max", "advantage_std")
-    if name in ("kl_sampler", "kl_reference", "kl_teacher"):
+    if re.fullmatch(r"(source/[^/]*/)?kl_(sampler|reference|teacher)", name):
         return (SHARE * _LOG_PROBS) ** 2 / 2  # k3 is half the square of a small gap in log-probs
     if spread := re.fullmatch(r"(objective/.*)/std", name):
         return SHARE * largest(f"{spread[1]}/mean")

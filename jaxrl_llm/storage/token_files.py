@@ -39,7 +39,7 @@ def _joined(lines: _Lines, name: str, dtype: Any) -> np.ndarray:
 
 
 def _arrays(tokens: _Lines, advantages: _Lines) -> dict[str, Any]:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     if tokens:
         pieces = [piece for line in tokens for piece in line["pieces"]]
         arrays |= {name: _joined(tokens, name, dtype) for name, dtype in ARRAYS.items()}

@@ -47,4 +47,5 @@ def test_each_source_and_each_engine_call_has_a_row(tmp_path):
     assert list(page.charts) == ["held-out source/maths/reward", *names]
     headings = re.findall("<h3><bdi>(.*?)<", page.source)
     assert headings == ["maths", "seconds", "Engine call 2", "Engine call 10"]
+    assert "each of 4 prompts." in page.text  # collect decides how many responses they get
     assert "Constant: collect/2/responses 7 . Engine call 10" in page.text
