@@ -54,9 +54,8 @@ def join(*rollouts: Rollout, axis: int = 1) -> Rollout:
     parts = _alike(rollouts)
     if axis == 0:
         parts = [_with_group(x, max(shape[1] for shape in shapes)) for x in parts]
-    joined: Rollout = jax.tree.map(
-        lambda *arrays: jnp.concatenate(arrays, axis), *(x._replace(prompts=None) for x in parts)
-    )
+    responses = jax.tree.map(lambda *x: jnp.concatenate(x, axis), *(x[1:] for x in parts))
+    joined = Rollout(parts[0].prompts, *responses)
     prompts = same_width([x.prompts for x in parts])
     if axis == 0:
         return joined._replace(prompts=jax.tree.map(lambda *x: jnp.concatenate(x), *prompts))
@@ -92,7 +91,7 @@ def _with_group(rollout: Rollout, group: int) -> Rollout:
 
 def _alike(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """The rollouts with the same arrays each. What is not known of one is dropped from all."""
-    unknown = {
+    unknown: dict[str, Any] = {
         name: None
         for name in ("observations", "trace_lengths", "entropy")
         if any(getattr(x, name) is None for x in rollouts)

@@ -59,7 +59,7 @@ def respond(
     if not isinstance(data, EpisodeData):
         return Sampled(*engine.sample(name, draw, prompts, begun=begun, meanwhile=meanwhile), {})
     ids = np.asarray(prompts.ids)
-    wanted = np.ones((*ids.shape, draw.group), bool) if begun is None else ~begun.finished
+    wanted = np.logical_not(begun.finished) if begun else np.ones((*ids.shape, draw.group), bool)
     play = partial(_play, engine, name, draw, data, ids, seeds(ids), wanted, when_idle)
     return attempt(data, play)
 

@@ -18,7 +18,7 @@ from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.sizes import Sizes, training_devices
-from jaxrl_llm.tasks import TextTask, limits
+from jaxrl_llm.tasks import TextTask, columns, limits
 
 
 def _lengths(policy: Any, task: TextTask, methods: list[Method]) -> dict[str, int]:
@@ -51,7 +51,7 @@ def _estimated(
     policy, teacher = shapes
     lengths = _lengths(policy, task, [method])
     policy, teacher = policy.replace(**lengths), teacher and teacher.replace(**lengths)
-    step = Step(method, policy, len(task.reward_names), teacher)
+    step = Step(method, policy, len(task.reward_names), teacher, columns.of_task(task, method))
     chips = len(training_devices(devices.sampler_devices))
     others = device_bytes((*task.rewards, *task.monitors)) + chips * models.held_bytes
     return mesh_choice.for_training(

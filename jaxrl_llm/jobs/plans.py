@@ -201,9 +201,16 @@ def plan(
             "There is no compiler for these chips here, so the memory is only estimated. "
             f"On Linux, {INSTALL[chip.platform]} adds one."
         )
+    count, responses = method.prompts, step.setup.needs.responses
+    if method.collect:
+        shown.say(
+            "A plan has no data, so collect gets each column as text unless its parameter is "
+            "annotated as float. The time is for sampling one group for each prompt."
+        )
+        count, responses, _ = step.shape(1)
     shown.say(
-        f"Memory is for {method.prompts} prompts of up to {limits[0]:,} tokens, each with "
-        f"{step.setup.needs.responses} responses of up to {limits[1]:,}."
+        f"Memory is for {count} prompts of up to {limits[0]:,} tokens, each with {responses} "
+        f"responses of up to {limits[1]:,}."
     )
     shown.say(
         f"Times are floors, for {typical}. They leave out compiling, rewards and held-out "

@@ -19,16 +19,19 @@ from jaxrl_llm.models.kernels.choice import for_platform
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.policies.limits import usual_new_tokens
 from jaxrl_llm.policies.loading import read_config, settings_folder
-from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.rollouts import replaying
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.run.dry_run import as_if_graded
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step import learner, update
 from jaxrl_llm.step.distributions import Distributions
 from jaxrl_llm.step.experience import Experience
+from jaxrl_llm.step.requests import blank
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 from jaxrl_llm.step.state import initial
+from jaxrl_llm.tasks import columns
 from jaxrl_llm.text.tokenizer import Tokenizer
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -108,7 +111,10 @@ def _compiled(traced: Any, sizes: Sizes) -> Any:
 
 
 class Step:
-    """The shapes that flow through one step. `policy` holds shapes in place of weights."""
+    """The shapes that flow through one step. `policy` holds shapes in place of weights.
+
+    `named` has the data's columns that the method names, if there is any data.
+    """
 
     def __init__(
         self,
@@ -116,11 +122,18 @@ class Step:
         policy: LanguageModel,
         objectives: int,
         teacher: LanguageModel | None = None,
+        named: columns.NamedColumns | None = None,
     ) -> None:
+        numbers, self._texts = named or columns.guessed(method)
         policy, teacher = as_loaded(policy), teacher and as_loaded(teacher)
         self.method, self.policy, names = method, policy, tuple(map(str, range(objectives)))
         self.setup: Setup = Setup.of(
-            method, policy, teacher=teacher, num_prompts=method.prompts, reward_names=names
+            method,
+            policy,
+            teacher=teacher,
+            num_prompts=method.prompts,
+            reward_names=names,
+            columns={name: np.resize(x, method.prompts) for name, x in numbers.items()},
         )
         self.state = jax.eval_shape(initial, self.setup, jnp.uint32(0))
         if not self.setup.needs.start_weights:
@@ -141,21 +154,23 @@ class Step:
     @functools.cached_property
     def experience(self) -> Experience:
         """What the stages are given, found without tracing the sampler."""
-        shape = self.setup.needs.prompts, self.setup.needs.responses, self.policy.max_new_tokens
+        count, length = self.setup.needs.prompts, self.policy.max_new_tokens
 
-        def blank(setup: Setup) -> Experience:
-            grid, prompts = jnp.zeros(shape), jax.tree.map(jnp.asarray, self._prompts)
-            drawn = Rollout(
-                prompts, jnp.int32(grid), grid > 0, grid, grid[..., 0] > 0, entropy=grid
-            )
-            if setup.top_kept:
-                top = jnp.zeros((*shape, setup.top_kept))
-                drawn = drawn._replace(inputs={"top_tokens": jnp.int32(top), "top_logp": top})
+        def made(setup: Setup) -> Experience:
+            prompts = jax.tree.map(jnp.asarray, self._prompts)
+            if self.method.collect:
+                shapes = {
+                    k: (count, *columns.cell_shape(x), length) for k, x in self._texts.items()
+                }
+                texts = {name: jnp.zeros(shape, jnp.int32) for name, shape in shapes.items()}
+                found = replaying.with_blank_answers(setup, prompts, texts, has_traces=True)
+            else:
+                found = as_if_graded(setup, blank(setup, prompts, setup.needs.responses))
             # A teacher's own prompts are taken to be as long as the policy's limit.
-            informed = prompts if self.method.teacher_sees else None
-            return as_if_graded(setup, drawn)._replace(teacher_prompts=informed)
+            informed = found.rollout.prompts if self.method.teacher_sees else None
+            return found._replace(teacher_prompts=informed)
 
-        experience: Experience = jax.eval_shape(blank, self.setup)
+        experience: Experience = jax.eval_shape(made, self.setup)
         return experience
 
     @functools.cached_property

@@ -129,7 +129,7 @@ class Collector:
         first: Round | None,
         while_grading: Callable[[], Any] | None,
     ) -> Collected:
-        setup, experience, shown = self.compiler.setup, None, None
+        setup, experience, first_graded = self.compiler.setup, None, None
         rewards = StepRewards(self.grader, self.compiler, self.data, state.step, self.steps)
         for attempt in range(setup.method.sampling_rounds):
             # A sweep's lane that is full samples on only because others do, and ignores the round.
@@ -145,7 +145,7 @@ class Collector:
                 experience = selected(
                     self.compiler, self.data, graded, experience, new.sampled.metrics
                 )
-                shown = shown or graded.map_responses(lambda x: x[:, : setup.method.group])
+                first_graded = first_graded or graded
             watch.lap("reward_seconds")
             first = while_grading = None
             if experience.kept.all():
@@ -157,8 +157,10 @@ class Collector:
         if not state.step.shape:
             slow = _CPU_OVERLAP if setup.sizes.platform == "cpu" else _ACCELERATOR_OVERLAP
             self._grading_is_slow = max(hosts.gather(rewards.seconds)) > slow
-            trained = experience.rollout  # a pair is shown with the group that it came from
-            logs = rewards.samples.logs(shown if shown and setup.needs.pairs else trained)
+            trained = shown = experience.rollout
+            if first_graded and setup.needs.pairs:  # a pair is shown with its whole group
+                shown = first_graded.map_responses(lambda x: x[:, : setup.method.group])
+            logs = rewards.samples.logs(shown)
             if setup.needs.pairs and not self.data.task.has_episodes:
                 logs["pairs"] = pair_lines(trained, experience.kept, self.data.written(trained))
         return Collected(experience, rewards.metrics(), logs, state.carried)
@@ -194,7 +196,7 @@ class Collector:
         state, attempts = now.state, np.full(now.state.step.shape, now.attempt, np.int32)
         ids, answers = chosen_rows(self.compiler, state, now.attempt), list[Answer]()
         prompts = padding.at_full_width(self.data, self.prompts(ids, widest=True))
-        given = replaying.small(state), prompts, self.texts.at(prompts.ids), attempts
+        given = replaying.small(state), prompts, self.texts.at(np.asarray(prompts.ids)), attempts
         while True:
             found = self.compiler("_collect", replaying.next_request, *given, answers, earlier)
             found = jax.device_get(found)
@@ -205,7 +207,7 @@ class Collector:
     def _answer(self, now: _Grading, request: Request | Lookup) -> Answer:
         """Sample or score the responses that `collect` asks for, and grade them."""
         data, known = self.data, len(self.data.tokens)
-        ids = request.ids if isinstance(request, Lookup) else request.prompts.ids
+        ids = np.asarray(request.ids if isinstance(request, Lookup) else request.prompts.ids)
         require(
             ids.min() >= 0 and ids.max() < known,
             f"collect asked for prompts with ids from {ids.min()} to {ids.max()}, and the data's "

@@ -14,11 +14,10 @@ from jaxrl_llm.joining import same_width
 from jaxrl_llm.policies import running
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.step import collecting
-from jaxrl_llm.step.collecting import Collection
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.requests import Answer, Call, Lookup, Request, blank
 from jaxrl_llm.step.setup import Setup
-from jaxrl_llm.step.state import REFERENCE, State
+from jaxrl_llm.step.state import REFERENCE, State, without_weights
 
 
 class _Unanswered(BaseException):
@@ -58,12 +57,11 @@ def next_request(
 
 def with_blank_answers(
     setup: Setup,
-    state: State,
     prompts: Prompts,
     texts: dict[str, Any],
     has_episodes: bool = False,
     **parts: bool,
-) -> Collection:
+) -> Experience:
     """Run the function without a model, for the shapes of its result. `parts` go to `blank`."""
 
     def answer(request: Request | Lookup) -> Answer:
@@ -74,7 +72,8 @@ def with_blank_answers(
         asked, _ = same_width([request.prompts, prompts])
         return Answer(asked, blank(setup, asked, request.call.group, **parts))
 
-    return collecting.run(setup, state, prompts, 0, answer, texts)
+    made = collecting.run(setup, without_weights(setup), prompts, 0, answer, texts)
+    return select(setup, made.rollout, None, made.metrics, made.sampled)
 
 
 def _require_possible(setup: Setup, call: Call, has_episodes: bool) -> None:

@@ -52,7 +52,7 @@ class SampleLog:
     def logs(self, rollout: Rollout) -> Logs:
         """The lines for the first group of `rollout`. All hosts must call this together."""
         _, group, places = _first_group(rollout)
-        mine = self._lines_for(group.prompts.ids[0])
+        mine = self._lines_for(int(group.prompts.ids[0]))
         keys = [_key(group, 0, place) for place in places]
         found = [mine[key].pop(0) if mine.get(key) else None for key in keys]
         samples = []
@@ -109,9 +109,8 @@ class SampleLog:
         ids, trained = group.tokens[0, place, :length], group.mask[0, place, :length]
 
         def known(x: Any) -> np.ndarray:
-            return np.float32(
-                np.where(trained, np.nan if x is None else x[0, place, :length], np.nan)
-            )
+            values = np.nan if x is None else x[0, place, :length]
+            return np.where(trained, values, np.nan).astype(np.float32)
 
         return {
             "ids": np.int32(ids),

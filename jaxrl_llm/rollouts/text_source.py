@@ -28,7 +28,7 @@ from jaxrl_llm.step.carry import Carried
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.requests import blank
 from jaxrl_llm.step.sizes import Sizes
-from jaxrl_llm.step.state import State, without_weights
+from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.columns import TextColumns
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.environments import CLOSE_SECONDS
@@ -124,9 +124,8 @@ class TextSource(RolloutSource):
             return select(setup, blank(setup, bare, setup.needs.responses, **parts))
 
         def own(prompts: Prompts, texts: dict[str, Any]) -> Experience:
-            state, has_episodes = without_weights(setup), data.task.has_episodes
-            made = replaying.with_blank_answers(setup, state, prompts, texts, has_episodes, **parts)
-            return select(setup, made.rollout, None, made.metrics, made.sampled)
+            has_episodes = data.task.has_episodes
+            return replaying.with_blank_answers(setup, prompts, texts, has_episodes, **parts)
 
         found: Experience
         if setup.method.collect:

@@ -101,7 +101,8 @@ class RolloutEngine:
         )
         require_counts(count=count)
         self._check(prompts)
-        shape, texts = (len(prompts.ids), count), None
+        shape: tuple[int, ...] = len(prompts.ids), count
+        texts = None
         if prefixes is not None:
             texts = self._texts(prefixes, prompts, "prefixes")
             shape = (*texts.shape[:-1], count)

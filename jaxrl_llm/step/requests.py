@@ -83,5 +83,5 @@ def blank(
         rewards=jnp.zeros((*shape[:2], count), jnp.float32),
         trace_lengths=each if has_traces else None,
         token_rewards=jnp.zeros((*shape, count), jnp.float32) if has_token_rewards else None,
-        inputs=no_top(shape, setup.top_kept),
+        inputs=no_top(shape, setup.top_kept, jnp),
     )

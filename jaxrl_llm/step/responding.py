@@ -147,8 +147,9 @@ def written(setup: Setup, state: State, request: Request, ending: Array) -> Roll
         return None, part.scores(policy)._asdict()
 
     _, scores, _ = fold(scored, None, Scores._fields, policy, Batch(rollout, None), setup.sizes)
-    scores = {name: jnp.where(closed.mask, x, 0) for name, x in scores.items()}
-    return rollout._replace(**scores, inputs=no_top(closed.mask.shape, setup.top_kept))
+    logp, entropy = (jnp.where(closed.mask, scores[name], 0) for name in Scores._fields)
+    top = no_top(closed.mask.shape, setup.top_kept, jnp)
+    return rollout._replace(logp=logp, entropy=entropy, inputs=top)
 
 
 def _continued(setup: Setup, state: State, request: Request, attempt: Array) -> Rollout:

@@ -53,11 +53,21 @@ def of_rows(rows: Sequence[Row], method: Method) -> NamedColumns:
         if not keys:
             continue
         cells = [next((row[key] for key in keys if key in row), None) for row in whole]
-        may_be_text = name not in inputs_read(method, with_collect=False)
-        if may_be_text and _is_text(name, cells, method.collect):
+        if _is_text(name, cells, method):
             found.texts[name] = cells
         else:
             found.numbers[name] = _as_numbers(name, cells, rows)
+    return found
+
+
+def guessed(method: Method) -> NamedColumns:
+    """Columns of one row, for a plan that has no data. `collect` gets text unless it says not."""
+    found = NamedColumns({}, {})
+    for name in sorted(own_inputs_read(method)):
+        if _is_text(name, [None], method):
+            found.texts[name] = [None]
+        else:
+            found.numbers[name] = np.ones(1, np.int32)
     return found
 
 
@@ -83,9 +93,11 @@ def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _is_text(name: str, cells: list[Any], collect: Any) -> bool:
-    """Whether `collect` gets a column as text. Its parameter's annotation may settle that."""
-    annotation = inspect.signature(collect).parameters[name].annotation
+def _is_text(name: str, cells: list[Any], method: Method) -> bool:
+    """Whether a column is text, which only `collect` reads. An annotation may settle that."""
+    if method.collect is None or name in inputs_read(method, with_collect=False):
+        return False
+    annotation = inspect.signature(method.collect).parameters[name].annotation
     declared = getattr(annotation, "__name__", annotation)
     if declared in ("str", "float", "int", "bool"):
         return bool(declared == "str")
@@ -110,6 +122,12 @@ def _as_numbers(name: str, cells: list[Any], rows: Sequence[Row]) -> np.ndarray:
     return values.astype(np.int32 if is_whole else np.float32)
 
 
+def cell_shape(cells: list[Any]) -> tuple[int, ...]:
+    """`(N,)` for a column of lists of at most N texts, and `()` for one of single texts."""
+    lists = [x for x in cells if isinstance(x, list | tuple)]
+    return (max(1, *map(len, lists)),) if lists else ()
+
+
 class TextColumns:
     """Columns of text for the rows of `data`, tokenised as the starts of responses when drawn."""
 
@@ -118,12 +136,7 @@ class TextColumns:
     ) -> None:
         self._data, self._note = data, note
         self._cells = {name: [_texts(name, x) for x in cells] for name, cells in columns.items()}
-        self._shapes = {
-            name: (max(1, *map(len, self._cells[name])),)
-            if any(isinstance(x, list | tuple) for x in cells)
-            else ()
-            for name, cells in columns.items()
-        }
+        self._shapes = {name: cell_shape(cells) for name, cells in columns.items()}
         self._tokens = functools.lru_cache(maxsize=4096)(self._tokenised)
 
     def at(self, ids: np.ndarray) -> dict[str, np.ndarray]:

@@ -21,16 +21,20 @@ from jaxrl_llm import (
     learner,
     losses,
     methods,
+    plan,
     policies,
     report,
     sweep,
     tasks,
     train,
 )
+from jaxrl_llm.planning.programs import Step
 from jaxrl_llm.rollouts.updating import Updater
 from jaxrl_llm.sampling.compiler import Compiler
 from jaxrl_llm.step.experience import select
 from jaxrl_llm.step.setup import Setup
+from jaxrl_llm.step.sizes import Sizes
+from jaxrl_llm.tasks.columns import of_task
 
 QUESTIONS = tasks.questions(16, length=3)
 ROWS = [
@@ -401,3 +405,24 @@ def test_a_term_on_pairs_reads_a_column():
     _, metrics, _ = tiny.take_step(method, tiny.table(2, 4), made_up().with_inputs(margin=margin))
     assert sums[0, 0] != sums[0, 1]
     assert_close(metrics["loss"], ((sums[:, 1] - sums[:, 0]) * margin).mean())
+
+
+def test_a_plan_counts_the_batch_that_the_function_returns(policy, model_folder, capsys):
+    def collect(engine, prompts, solution, level: float):
+        return join(engine.sample(prompts, 15).where(level > 1), engine.given(prompts, solution))
+
+    method = Method(lambda rewards, weight: rewards * weight[:, None], losses.clipped())
+    sizes = {"max_prompt_tokens": 512, "max_new_tokens": 1024, "compile": False}
+    (own,), (usual,), (small,) = (
+        plan(method, model_folder, "v5e:1x1", **sizes, **settings)[-1:]
+        for settings in ({"collect": collect}, {"group": 16}, {})
+    )
+    assert capsys.readouterr().err.count("each with 16 responses") == 2
+    assert own.seconds["update"] == usual.seconds["update"] > small.seconds["update"]
+    step = Step(
+        everything(), policy.replace(max_prompt_tokens=16), 1, None, of_task(TASK, everything())
+    )
+    assert [name for name, _ in step.traced(Sizes.on_devices(4, None, ONE))] == [
+        "sampler",
+        "update",
+    ]
