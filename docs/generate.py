@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import re
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -33,8 +34,11 @@ def _help(command: str) -> str:
 
 
 def _generated(marker: re.Match[str]) -> str:
-    """What replaces `<!-- generated: WHAT -->`: the commands, the top-level names or a module."""
+    """What replaces `<!-- generated: WHAT -->`: a part of the reference, or the changelog."""
     what = marker[1]
+    if what == "changelog":
+        text = (Path(__file__).parents[1] / "CHANGELOG.md").read_text("utf-8")
+        return text.replace("](docs/", "](")
     if what == "commands":
         return "\n".join(_help(command) for command in cli.COMMANDS)
     if what == "top level":
