@@ -156,6 +156,11 @@ def _token_rewards(given: Selected) -> Array:
     return jnp.where(graded(rewards, rollout.mask), placed, 0)
 
 
+def _sampling_mask(given: Selected) -> Array | None:
+    top_logp = (given.rollout.inputs or {}).get("top_logp")
+    return None if top_logp is None else filters.sampling_mask(given.setup.policy, top_logp)
+
+
 # Each gives its input, or None if this rollout has none.
 PROVIDERS: dict[str, Callable[[Selected], Any]] = {
     "mask": lambda given: given.rollout.mask,
@@ -168,9 +173,7 @@ PROVIDERS: dict[str, Callable[[Selected], Any]] = {
     "old_entropy": lambda given: given.rollout.entropy,
     "thinking": _thinking,
     "token_rewards": _token_rewards,
-    "sampling_mask": lambda given: filters.sampling_mask(
-        given.setup.policy, given.rollout.inputs["top_logp"]
-    ),
+    "sampling_mask": _sampling_mask,
 }
 
 

@@ -16,7 +16,7 @@ from jaxrl_llm.step import gradient_stats, hooks, metrics
 from jaxrl_llm.step.descent import Objective, minibatches
 from jaxrl_llm.step.distributions import Distributions, with_teacher_prompts
 from jaxrl_llm.step.experience import Experience
-from jaxrl_llm.step.inputs import by_name, frozen_models
+from jaxrl_llm.step.inputs import by_name, current, frozen_models
 from jaxrl_llm.step.metrics import Metrics
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs
 from jaxrl_llm.step.optimizer import learning_rate, norm_limit, optimizer
@@ -137,7 +137,7 @@ def objective(setup: Setup, state: State) -> Objective:
 
     loss, shared = loss_of(setup.method), shared_inputs(state)
     cap = setup.method.importance_cap if corrects_in_update(setup.method) else None
-    whole = Distributions.of(loss, setup.policy, frozen_models(setup, state))
+    whole = Distributions.of(loss, current(setup, state), frozen_models(setup, state))
     return Objective(
         loss,
         setup.policy,

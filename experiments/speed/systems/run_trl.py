@@ -63,6 +63,7 @@ def train(job: Job) -> int | None:
         }
         if job.teacher:  # this trainer samples once for each row, and its beta of 1 is reverse KL
             settings |= {"beta": 1.0, "teacher_model_init_kwargs": settings["model_init_kwargs"]}
+            settings["torch_compile"] = False  # which makes it no faster
             config = trl.DistillationConfig(scratch, **settings | job.options)
         else:
             settings |= {"num_generations": job.group, "beta": 0.0, "loss_type": "grpo"}
