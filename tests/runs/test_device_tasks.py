@@ -105,3 +105,15 @@ def test_a_trace_helps_the_tiny_transformer_and_training_finds_that_out():
     assert rewards[~traced].mean() < 0.3
     metrics = train(methods.dr_grpo, policy, task, steps=30, lr=1e-3, mesh=ONE).metrics
     assert metrics["monitor/traced"][:2].mean() < 0.6 < 0.9 < metrics["monitor/traced"][-5:].mean()
+
+
+def test_on_its_own_top_k_samples_score_centring_trains_as_the_truncated_softmax_does():
+    """The truncated distribution's score is the whole one's, less its mean over the top k."""
+    task = tasks.questions()
+    policy, options = task.policy().replace(top_k=3), {"steps": 10, "mesh": ONE, **tiny.SGD}
+    centred, truncated = (
+        train("rloo", policy, task, progress=False, **options, **{name: True}).policy.params
+        for name in ("score_centring", "truncated_softmax")
+    )
+    assert_close(centred, truncated, 1e-4)
+    assert np.abs(centred[0]["weight"]).max() > 0.1
