@@ -328,10 +328,29 @@ def own_inputs_read(method: Method) -> frozenset[str]:
     return inputs_read(method) - {*INPUTS, *method.variables}
 
 
+def with_defaults(method: Method) -> dict[str, str]:
+    """Each parameter of the method's functions that has a default, with its function's name."""
+    functions = [*_outside_loss(method), (method.collect, 2)]
+    for term in active_terms(loss_of(method)):
+        parts = term.function, *dict(term.own_inputs).values(), *term.conditions, *term.factors
+        functions += [(x, 0) for x in parts]
+    return {
+        name: _by_name.name_of(function)
+        for function, positional in functions
+        if callable(function)
+        for name, is_required in _by_name.parameters(function, positional).items()
+        if not is_required
+    }
+
+
 def _read_outside_loss(method: Method, by_token: bool = False) -> set[str]:
     """The names of the inputs that the advantage, the diagnostics and the other hooks read."""
+    functions = [x for x in _outside_loss(method, by_token) if callable(x[0])]
+    return {name for x in functions for name in _by_name.reads(*x)}
 
-    # Each function, with how many of its parameters are passed by position, whatever their names.
+
+def _outside_loss(method: Method, by_token: bool = False) -> list[tuple[Any, int]]:
+    """Those functions, each with how many of its parameters are passed by position."""
     functions: list[tuple[Any, int]] = [(method.curriculum, 0), (method.reference_share, 0)]
     functions += [(variable.update, 1) for variable in method.variables.values()]
     functions += [(x, 1) for x in method.diagnostics if not (by_token and x is traces)]
@@ -341,11 +360,7 @@ def _read_outside_loss(method: Method, by_token: bool = False) -> set[str]:
         functions.append((method.advantage, 1))
     if method.critic:
         functions.append((method.critic.target, 1))
-    names: set[str] = set()
-    for function, positional in functions:
-        if callable(function):
-            names |= _by_name.reads(function, positional)
-    return names
+    return functions
 
 
 def check_rewards(method: Method, lowest: ArrayLike, highest: ArrayLike) -> None:

@@ -79,9 +79,10 @@ class Rollout(NamedTuple):
     def present(self) -> Array:
         """`[P, G]`: which places of a graded rollout hold a response. Groups may differ in size.
 
-        An empty place has no token to train on, and no reward.
+        An empty place has no token to train on, and no reward. Giving it one does not fill it.
         """
-        return self.mask.any(-1) | ~jnp.isnan(jnp.atleast_3d(self.rewards)).all(-1)
+        is_blank = ~jnp.logical_or(self.finished, self.tokens.any(-1))
+        return self.mask.any(-1) | ~(is_blank | jnp.isnan(jnp.atleast_3d(self.rewards)).all(-1))
 
     @property
     def total(self) -> Array:
@@ -90,7 +91,7 @@ class Rollout(NamedTuple):
         if self.token_rewards is not None:
             earned = jnp.reshape(self.token_rewards, (*self.mask.shape, -1))
             rewards += earned.sum(2, where=self.mask[..., None])
-        return total_reward(rewards)
+        return total_reward(jnp.where(self.present[..., None], rewards, jnp.nan))
 
     @property
     def lengths(self) -> Array:
@@ -140,6 +141,24 @@ class Rollout(NamedTuple):
             shape = self.mask.shape if by_token else self.mask.shape[:2]
             added[name] = spread(value, shape, f"The input {name}")
         return self._replace(inputs=(self.inputs or {}) | added)
+
+    def with_rewards(self, rewards: ArrayLike) -> "Rollout":
+        """Replace each response's rewards, and those of its tokens.
+
+        Args:
+            rewards: `[P, G]`, or `[P, G, K]` if the task has K rewards.
+
+        Returns:
+            The rollout with these rewards. Its empty places stay empty.
+        """
+        given = jnp.atleast_3d(jnp.asarray(rewards, float))
+        require(
+            given.shape[:2] == self.mask.shape[:2] and np.ndim(rewards) > 1,
+            f"with_rewards takes [prompts, group] = {self.mask.shape[:2]},"
+            f" not {np.shape(rewards)}.",
+        )
+        kept = jnp.where(self.present[..., None], given, jnp.nan)
+        return self._replace(rewards=kept, token_rewards=None)
 
     def where(self, condition: ArrayLike) -> "Rollout":
         """Keep some responses, and leave the others' places empty.

@@ -189,7 +189,8 @@ class Term(NamedTuple):
             single = {name: x for name, x in given.items() if jnp.ndim(x) == 0}
             arrays = {name: x for name, x in given.items() if jnp.shape(x) == mask.shape}
             given = {k: response_means(x, mask) for k, x in arrays.items() if k not in INPUTS}
-            given |= {name: (x * mask).sum(-1) for name, x in arrays.items() if "logp" in name}
+            summed = (x for x in arrays.keys() & {*INPUTS, *dict(self.own_inputs)} if "logp" in x)
+            given |= {name: (arrays[name] * mask).sum(-1) for name in sorted(summed)}
             given |= single | {"lengths": jnp.maximum(mask.sum(-1), 1)}
         result = _by_name.call(self.function, {**shared, **given})
         values, metrics = result if isinstance(result, tuple) else (result, {})

@@ -32,7 +32,7 @@ from jaxrl_llm.sampling.generate import Sampler
 from jaxrl_llm.step import carry, order, responding
 from jaxrl_llm.step.carry import Carried
 from jaxrl_llm.step.experience import Experience, select
-from jaxrl_llm.step.requests import Answer, Call, Lookup, Request
+from jaxrl_llm.step.requests import Answer, EngineCall, Lookup, ResponseRequest
 from jaxrl_llm.step.responding import groups_to_end, written
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
@@ -204,7 +204,7 @@ class Collector:
                 return found
             answers.append(self._answer(now, found))
 
-    def _answer(self, now: _Grading, request: Request | Lookup) -> Answer:
+    def _answer(self, now: _Grading, request: ResponseRequest | Lookup) -> Answer:
         """Sample or score the responses that `collect` asks for, and grade them."""
         data, known = self.data, len(self.data.tokens)
         ids = np.asarray(request.ids if isinstance(request, Lookup) else request.prompts.ids)
@@ -219,6 +219,8 @@ class Collector:
         call, prompts, wanted, begun = request
         now.rewards.begin(now.attempt, wanted, call.rank)
         if call.is_given:
+            assert begun is not None
+            request = request._replace(begun=self.texts.with_traces(ids, begun))
             args = self.for_sampler(now.state), request, self.texts.endings(ids)
             scored = self.engine.compiler("the pass over given responses", written, *args)
             sampled = Sampled(jax.device_get(scored), {}, {})
@@ -313,7 +315,7 @@ class _RoundDraw(Draw, kw_only=True):
 
     state: State
     attempt: Any
-    call: Call | None = None
+    call: EngineCall | None = None
 
     def sampler(self, setup: Setup, prompts: Prompts) -> Sampler:
         return responding.sampler(setup, self.state, prompts, self.attempt, self.call)

@@ -15,7 +15,7 @@ from jaxrl_llm.policies import running
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.step import collecting
 from jaxrl_llm.step.experience import Experience, select
-from jaxrl_llm.step.requests import Answer, Call, Lookup, Request, blank
+from jaxrl_llm.step.requests import Answer, EngineCall, Lookup, ResponseRequest, blank
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import REFERENCE, State, without_weights
 
@@ -38,11 +38,11 @@ def next_request(
     attempt: Any,
     answers: Sequence[Answer],
     earlier: Experience | None,
-) -> Request | Lookup | Experience:
+) -> ResponseRequest | Lookup | Experience:
     """The request that follows `answers`, or the groups to train on if there is none."""
     waiting = list(answers)
 
-    def answer(request: Request | Lookup) -> Answer:
+    def answer(request: ResponseRequest | Lookup) -> Answer:
         if not waiting:
             raise _Unanswered(request)
         return waiting.pop(0)
@@ -50,7 +50,7 @@ def next_request(
     try:
         made = collecting.run(setup, state, prompts, attempt, answer, texts)
     except _Unanswered as stop:
-        request: Request | Lookup = stop.args[0]
+        request: ResponseRequest | Lookup = stop.args[0]
         return request
     return select(setup, made.rollout, earlier, made.metrics, made.sampled)
 
@@ -64,7 +64,7 @@ def with_blank_answers(
 ) -> Experience:
     """Run the function without a model, for the shapes of its result. `parts` go to `blank`."""
 
-    def answer(request: Request | Lookup) -> Answer:
+    def answer(request: ResponseRequest | Lookup) -> Answer:
         if isinstance(request, Lookup):
             first = 0 * request.ids
             return Answer(Prompts(request.ids, prompts.tokens[first], prompts.mask[first]))
@@ -76,7 +76,7 @@ def with_blank_answers(
     return select(setup, made.rollout, None, made.metrics, made.sampled)
 
 
-def _require_possible(setup: Setup, call: Call, has_episodes: bool) -> None:
+def _require_possible(setup: Setup, call: EngineCall, has_episodes: bool) -> None:
     require(
         not (has_episodes and (call.is_given or call.has_prefixes)),
         "An episode must be played from its start, since its tools and its environment have state. "

@@ -130,8 +130,8 @@ def advantage_lines(rollout: Rollout, advantages: Any, of_step: int) -> list[Lin
 
 
 def _first_group(rollout: Rollout) -> tuple[int, Rollout, list[int]]:
-    """The first group that is not empty: its number, itself as `[1, G]`, and its used places."""
-    present = np.any(rollout.mask, -1) | ~np.isnan(rollout.rewards).all(-1)
+    """The first group that has tokens: its number, itself as `[1, G]`, and its used places."""
+    present = np.any(rollout.mask, -1)
     first = int(present.any(-1).argmax())
     group = jax.tree.map(itemgetter(slice(first, first + 1)), rollout)
     return first, group, np.flatnonzero(present[first]).tolist()

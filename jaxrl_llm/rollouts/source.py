@@ -114,8 +114,9 @@ def check_range(compiler: RunCompiler, lowest: Any, highest: Any) -> None:
     for lane, method in compiler.methods().items():
         require(
             not (method.collect and np.isinf(np.append(lowest[lane], highest[lane])).any()),
-            "collect returned an infinite reward, or joined responses to different prompts in one "
-            "group. For groups of other prompts, use join(..., axis=0).",
+            "collect joined responses to different prompts in one group, used a prompt's or a "
+            "token's id that does not exist, or returned an infinite reward. For groups of other "
+            "prompts, use join(..., axis=0).",
         )
         check_rewards(method, lowest[lane], highest[lane])
 

@@ -45,7 +45,7 @@ class _Noted(NamedTuple):
 
     value: Any
     responses: int  # that it describes
-    rank: int  # as in `Call.rank`
+    rank: int  # as in `EngineCall.rank`
 
 
 class StepRewards:

@@ -10,10 +10,11 @@ from jaxrl_llm._stats import is_zero
 from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.losses.algebra import active_terms
-from jaxrl_llm.method import Method, is_stale, rescores
+from jaxrl_llm.method import Method, is_stale, rescores, with_defaults
 from jaxrl_llm.models import layout
 from jaxrl_llm.named_inputs import BY_TOP_TOKEN, OF_TEACHER, of_shape
 from jaxrl_llm.policies import LanguageModel, Policy, filters, running
+from jaxrl_llm.policies.small import Choices, Controller
 from jaxrl_llm.run import trackers
 from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, dry_run, terms_that_compare
 from jaxrl_llm.run.lane_groups import LaneGroup, check_traceable
@@ -73,6 +74,12 @@ def check_method(method: Method, task: TextTask | DeviceTask, has_teacher: bool 
 def _check_names(method: Method, task: TextTask | DeviceTask) -> None:
     """Refuse a function that names what is neither an input nor a column of the data."""
     found = columns.of_task(task, method)
+    for name, function in with_defaults(method).items():
+        require(
+            name not in {*found.numbers, *found.texts},
+            f"The method reads the column {name}, which would also replace the default of "
+            f"{function}'s {name}. Remove that default, or bind it with functools.partial.",
+        )
     unknown = Needs.of(method).own_inputs - {*found.numbers, *found.texts}
     if method.collect:  # which may attach what the other functions name
         require(
@@ -83,10 +90,13 @@ def _check_names(method: Method, task: TextTask | DeviceTask) -> None:
     if not unknown:
         return
     listed = f" The data's columns are: {x}." if (x := columns.names(task)) else ""
+    require(
+        not method.collect,
+        f"The collect function {_by_name.name_of(method.collect)} takes "
+        f"{', '.join(sorted(unknown))}, which is no column of the data, no variable and none of "
+        f"{', '.join(collecting.INPUT_NAMES)}.{listed}",
+    )
     try:
-        if method.collect:
-            known = [*collecting.INPUT_NAMES, *method.variables, *found.numbers, *found.texts]
-            _by_name.call(method.collect, dict.fromkeys(known), None, None)
         dry_run(method, len(task.reward_names), size_of(task), OwnInputs.of(found.numbers))
     except InputError as error:
         raise InputError(f"{error}{listed}") from None
@@ -166,6 +176,11 @@ def check_policies(setup: Setup, progress: Progress) -> None:
     )
     if "sampling_mask" in setup.needs.inputs:
         filters.check_kept(policy, setup.top_kept)
+    require(
+        not (setup.method.teacher_sees and isinstance(teacher or policy, Choices | Controller)),
+        "This task's small policy does not read its prompt's tokens, so as a teacher it would gain "
+        "nothing from teacher_sees. Use a language model.",
+    )
     if is_stale(setup.method) and isinstance(policy, LanguageModel):
         require(
             running.has_slots(policy),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.episodes.data import encoded
+from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method, privileged_columns
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.policies.limits import Unset
@@ -21,7 +22,7 @@ from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.tasks import DeviceTask, TextTask, columns, limits
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.given import Given
-from jaxrl_llm.tasks.privileged import Privileged
+from jaxrl_llm.tasks.privileged import Privileged, has_text
 from jaxrl_llm.tasks.text import columns_of, for_held_out, notes_for
 
 
@@ -118,8 +119,18 @@ class Sources:
             informed,
             columns.TextColumns(data, texts, progress.once),
         )
+        if source.collected:  # so what it attaches is known, and any other name must be a column
+            columns.of_rows(data.rows, method, source.collected.rollout.inputs or {})
         if held_out and "teacher" in informed:
-            source.held_out_informed = self._privileged(held_out, *informed["teacher"].settings)
+            column, *settings = informed["teacher"].settings
+            if has_text(held_out.rows, column):
+                source.held_out_informed = self._privileged(held_out, column, *settings)
+            else:
+                require(
+                    task.rewards,
+                    f"The held-out rows have no {column} for the teacher to see, and there is no "
+                    "reward to score them by. Give them that column, or give a reward.",
+                )
         return source
 
     def _informed(self, method: Method, data: Encoded) -> dict[str, Privileged]:

@@ -45,6 +45,8 @@ class Progress(Notes):
             self.say(
                 f"Warning: skipped {skipped.sum()} update(s) with a non-finite gradient, the first "
                 f"in step {first}. Check the loss and the rewards, or lower lr."
+                + " An empty place has a reward of NaN, so use jnp.nanmean."
+                * ("responses" in metrics)
             )
         # One of several rewards may be meant to pass over some rows. The report looks into that.
         has_several = any(name.startswith("objective/") for name in metrics)

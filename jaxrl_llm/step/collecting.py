@@ -6,10 +6,12 @@ turns each of its requests into graded responses.
 Shapes: P prompts, G responses to each, T tokens in a response, K rewards.
 """
 
+import contextlib
+import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +21,14 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
-from jaxrl_llm import _by_name
+from jaxrl_llm import _by_name, notes
 from jaxrl_llm._stats import known_mean
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.joining import join, same_width
+from jaxrl_llm.method import Method
 from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout, spread
 from jaxrl_llm.step import order
-from jaxrl_llm.step.requests import Answer, Call, Lookup, Request
+from jaxrl_llm.step.requests import Answer, EngineCall, Lookup, ResponseRequest
 from jaxrl_llm.step.responding import begun_of
 from jaxrl_llm.step.rounds import Metrics
 from jaxrl_llm.step.setup import MAX_RESPONSES, Setup
@@ -33,7 +36,7 @@ from jaxrl_llm.step.state import State, Use, shared_inputs
 
 INPUT_NAMES = ("ids", "max_length", "step", "key", "past_rewards", "visits")
 """The built-in inputs that the function may name."""
-Answerer = Callable[[Request | Lookup], Answer]
+Answerer = Callable[[ResponseRequest | Lookup], Answer]
 _ON_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerIntegerConversionError,
@@ -45,7 +48,7 @@ _ON_VALUES = (
 class _Made(NamedTuple):
     """One call of the engine, and its result."""
 
-    call: Call
+    call: EngineCall
     rollout: Rollout
     usage: Metrics
 
@@ -66,7 +69,13 @@ class RolloutEngine:
 
     def __init__(self, setup: Setup, answer: Answerer, made: list[_Made]) -> None:
         self._setup, self._answer, self._made = setup, answer, made
-        self._trace = get_opaque_trace_state()
+        self._trace, self._has_given_group = get_opaque_trace_state(), False
+
+    @property
+    def group(self) -> int:
+        """The method's setting `group`."""
+        self._has_given_group = True
+        return self._setup.method.group
 
     def sample(
         self,
@@ -93,7 +102,7 @@ class RolloutEngine:
         Returns:
             A graded `Rollout`. Each group has `count` places for each of its prefixes in turn.
         """
-        count = self._setup.method.group if count is None else count
+        count = self.group if count is None else count
         require(
             not isinstance(count, Array),
             "The number of responses sets a shape, so it must be a Python int. To vary it, sample "
@@ -131,6 +140,25 @@ class RolloutEngine:
         wanted = (texts[..., 0] >= 0) & _condition(where, shape)
         texts = texts.reshape(len(texts), -1, texts.shape[-1])
         return self._request(prompts, shape, texts, wanted, is_given=True)
+
+    def text(self, prompts: Prompts, *parts: Any) -> Array:
+        """Put texts end to end, as in `engine.text(prompts, "The answer is ", answer)`.
+
+        Args:
+            prompts: The `P` prompts that the texts are for.
+            *parts: Texts `[P, ..., T]`. Each is tokenised alone, and one that has fewer middle axes
+                than another is repeated along the rest.
+
+        Returns:
+            Texts `[P, ..., T]`, cut at the length limit.
+        """
+        self._check(prompts)
+        require(parts, "engine.text takes the prompts, and then the parts of the text.")
+        each = [jnp.moveaxis(self._texts(x, prompts, "Each part"), -1, 1) for x in parts]
+        shape = max((x.shape for x in each), key=lambda x: (len(x), x))
+        whole = jnp.moveaxis(jnp.hstack([spread(x, shape, "A part") for x in each]), 1, -1)
+        order = jnp.argsort(whole < 0, axis=-1, stable=True)[..., : shape[1]]
+        return jnp.take_along_axis(whole, order, -1)
 
     def prompts(self, ids: ArrayLike) -> Prompts:
         """Look up other prompts than the step's own, such as those of a replay buffer.
@@ -171,6 +199,11 @@ class RolloutEngine:
             tokenizer = getattr(self._setup.policy, "tokenizer", None)
             if tokenizer is None:
                 raise InputError(f"This policy has no tokenizer, so give {name} as token ids.")
+            require(
+                not any(re.search(r"Tracer[(<]|Traced<", x) for x in strings),
+                "A column is an array of token ids here, so an f-string cannot hold it. Write "
+                'engine.text(prompts, "The answer is ", answer).',
+            )
             value = [(tokenizer.ids(x) + [NO_TOKEN] * limit)[:limit] for x in strings]
         texts = jnp.asarray(value.responses if isinstance(value, Rollout) else value)
         require(
@@ -196,7 +229,7 @@ class RolloutEngine:
             f"One call can make from 1 to {MAX_RESPONSES:,} responses, and not {size:,}.",
         )
         wanted = _condition(where, shape).reshape(shape[0], -1)
-        call = Call(number=jnp.int32(len(self._made)), group=wanted.shape[1], **options)
+        call = EngineCall(number=jnp.int32(len(self._made)), group=wanted.shape[1], **options)
         is_used, begun, sent = wanted.any(-1), None, prompts
         if texts is None and call.is_sparse:
             texts = jnp.full((*wanted.shape, policy.max_new_tokens), NO_TOKEN)
@@ -207,7 +240,7 @@ class RolloutEngine:
             is_last = jnp.arange(prompts.mask.shape[1]) == prompts.mask.shape[1] - 1
             sent = prompts._replace(mask=prompts.mask & (is_used[:, None] | is_last))
 
-        answered, rollout, usage = self._answer(Request(call, sent, wanted, begun))
+        answered, rollout, usage = self._answer(ResponseRequest(call, sent, wanted, begun))
         assert rollout is not None
         rollout = jax.tree.map(jnp.asarray, rollout)
         if call.has_prefixes:
@@ -217,9 +250,21 @@ class RolloutEngine:
         read = jax.tree.map(
             lambda x, y: jnp.where(spread(is_used, x.shape), x, y), *same_width([answered, prompts])
         )
-        rollout = rollout._replace(prompts=read).where(wanted)
+        rewards = jnp.where(self._is_unknown(prompts, texts), jnp.inf, rollout.rewards)
+        rollout = rollout._replace(prompts=read._replace(ids=prompts.ids), rewards=rewards)
+        rollout = rollout.where(wanted)
         self._made.append(_Made(call, rollout, usage or {}))
         return rollout
+
+    def _is_unknown(self, prompts: Prompts, texts: Array | None) -> Array:
+        """`[P, G, 1]`: where an id is out of range. As in `join`, an infinite reward reports it."""
+        needs, policy = self._setup.needs, self._setup.policy
+        known = self._setup.num_prompts * (2 if "thinking" in needs.inputs else 1)
+        is_unknown = ((prompts.ids < 0) | (prompts.ids >= known))[:, None, None]
+        with contextlib.suppress(NotImplementedError):  # a policy need not state its vocabulary
+            if texts is not None:
+                is_unknown |= (texts >= policy.vocabulary).any(-1, keepdims=True)
+        return is_unknown
 
 
 def _condition(where: ArrayLike | None, shape: tuple[int, ...]) -> Array:
@@ -269,16 +314,35 @@ def run(
     try:
         rollout = _checked(setup, _by_name.call(function, inputs, engine, prompts), made)
     except Exception as error:
-        raise InputError(_blamed(function, error)) from error
+        raise InputError(_blamed(function, error, texts or {})) from error
 
-    asked = list(made)
+    asked, group = list(made), setup.method.group
+    sizes = [Method.group, *(x.call.group for x in asked)]
+    if not (engine._has_given_group or group in sizes):
+        _warn_of_unused_group(_by_name.name_of(function), group)
     if "greedy_rewards" in setup.needs.inputs:  # `select` takes it from each group's last place
         greedy = engine.sample(rollout.prompts, 1, greedy=True, where=rollout.present.any(-1))
         rollout = join(rollout, greedy)
     drawn = [x for x in asked if not x.call.is_given]
     counted = [x.rollout for x in drawn if x.call.rank == 0] or [x.rollout for x in drawn]
-    sampled = join(*counted, axis=0) if counted else rollout.where(False)
+    sampled = _by_prompts(counted) if counted else rollout.where(False)
     return Collection(rollout, sampled, next(iter(counted), None), _metrics(setup, asked, made))
+
+
+@functools.cache  # since the function is traced several times
+def _warn_of_unused_group(name: str, group: int) -> None:
+    notes.warn(
+        f"group is {group}, but the collect function {name} chooses its own sizes. To follow that "
+        "setting, it can read engine.group."
+    )
+
+
+def _by_prompts(rollouts: list[Rollout]) -> Rollout:
+    """One rollout, in which the calls that were given the same prompts share their groups."""
+    same: dict[int, list[Rollout]] = {}
+    for rollout in rollouts:
+        same.setdefault(id(rollout.prompts.ids), []).append(rollout)
+    return join(*(join(*each) for each in same.values()), axis=0)
 
 
 def _metrics(setup: Setup, asked: list[_Made], made: list[_Made]) -> Metrics:
@@ -350,13 +414,13 @@ def _checked(setup: Setup, rollout: Any, made: list[_Made]) -> Rollout:
     types = {"tokens": jnp.int32, "mask": bool, "logp": jnp.float32, "finished": bool}
     typed: dict[str, Any] = {x: jnp.asarray(getattr(rollout, x), t) for x, t in types.items()}
     result: Rollout = rollout._replace(**typed)
-    return result
+    return result._replace(rewards=jnp.where(result.present[..., None], result.rewards, jnp.nan))
 
 
-def _blamed(function: Any, error: Exception) -> str:
+def _blamed(function: Any, error: Exception, texts: Mapping[str, Any]) -> str:
     """What went wrong in a method's `collect`, and at which of its lines."""
     name = _by_name.name_of(function)
-    while isinstance(function, partial):
+    while isinstance(function, functools.partial):
         function = function.func
     code = getattr(inspect.unwrap(function), "__code__", None)
     place, frame = "", error.__traceback__
@@ -374,4 +438,6 @@ def _blamed(function: Any, error: Exception) -> str:
             "It is traced by JAX, so Python and NumPy cannot see the values of its arrays. Use "
             "jax.numpy, and `where` in place of `if`, `while` or a boolean index."
         )
+    elif texts and isinstance(error, AttributeError) and "Tracer" in str(error):
+        what += f". A column of text ({', '.join(texts)}) arrives as token ids [prompts, length]."
     return f"The collect function {name}{place} cannot be used. {what}"

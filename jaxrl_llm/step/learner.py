@@ -19,7 +19,7 @@ from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.step import collecting, critic, inputs, lag, order
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.metrics import Metrics, monitors, of_sampling
-from jaxrl_llm.step.requests import Answer, Lookup, Request
+from jaxrl_llm.step.requests import Answer, Lookup, ResponseRequest
 from jaxrl_llm.step.responding import respond, sample
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, Use, initial
@@ -144,7 +144,7 @@ def _own_round(
     task = setup.task
     assert task is not None
 
-    def answer(request: Request | Lookup) -> Answer:
+    def answer(request: ResponseRequest | Lookup) -> Answer:
         if isinstance(request, Lookup):
             return Answer(task.prompts(request.ids))
         rollout, used = respond(setup, state, request, attempt)

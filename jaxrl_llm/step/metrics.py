@@ -67,6 +67,8 @@ def of_sampling(setup: Setup, experience: Experience) -> Metrics:
     }
     if setup.mixture and mixture.TOTALS in metrics:  # a batch that waited in a queue has none
         metrics |= setup.mixture.means(metrics.pop(mixture.TOTALS), "reward" in metrics)
+    if setup.method.collect:
+        metrics["responses"] = (experience.rollout.present & experience.kept[:, None]).sum()
     if setup.needs.pairs:
         metrics["pairs"] = experience.kept.sum()
     if setup.method.sampling_rounds > 1:

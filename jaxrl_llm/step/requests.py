@@ -18,9 +18,10 @@ from jaxrl_llm.step.rounds import Metrics
 from jaxrl_llm.step.setup import Setup
 
 _static = partial(struct.field, pytree_node=False)
+_LATER_CALLS = 2**30  # apart from the numbers that a sampler folds into the first call's key
 
 
-class Call(struct.PyTreeNode, kw_only=True):
+class EngineCall(struct.PyTreeNode, kw_only=True):
     """How a request's responses are made. Calls that differ only in `number` share a program."""
 
     number: Any  # how many calls came before this one in its round
@@ -40,16 +41,16 @@ class Call(struct.PyTreeNode, kw_only=True):
 
     def own(self, key: Array) -> Array:
         """This call's key, given its round's. The first draws what a plain method would."""
-        both = key, jax.random.fold_in(key, self.number)
+        both = key, jax.random.fold_in(key, _LATER_CALLS + self.number)
         first, later = map(jax.random.key_data, both)
         own: Array = jax.random.wrap_key_data(jnp.where(self.number == 0, first, later))
         return own
 
 
-class Request(NamedTuple):
+class ResponseRequest(NamedTuple):
     """A request for graded responses `[P, G]`."""
 
-    call: Call
+    call: EngineCall
     prompts: Prompts
     wanted: Any  # [P, G]: the places that are to hold a response
     # The tokens that are given, as whole responses or as prefixes. Unused places count as finished.

@@ -19,14 +19,14 @@ from jaxrl_llm.sampling.generate import Sampler, usage
 from jaxrl_llm.sampling.slots import Begun, no_top
 from jaxrl_llm.step import order
 from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs, fold
-from jaxrl_llm.step.requests import Call, Request
+from jaxrl_llm.step.requests import EngineCall, ResponseRequest
 from jaxrl_llm.step.rounds import Metrics
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State, Use
 
 
 def respond(
-    setup: Setup, state: State, request: Request, attempt: Array
+    setup: Setup, state: State, request: ResponseRequest, attempt: Array
 ) -> tuple[Rollout, Metrics]:
     """The responses that a method's `collect` asks for, on a device task."""
     call, prompts, _, begun = request
@@ -43,7 +43,7 @@ def sample(
     state: State,
     prompts: Prompts,
     attempt: Array,
-    call: Call | None = None,
+    call: EngineCall | None = None,
     begun: Begun | None = None,
 ) -> tuple[Rollout, Metrics]:
     """Sample a group for each prompt, and one more greedy response if the method asks for it.
@@ -73,13 +73,13 @@ def sample(
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn), {}
 
 
-def groups_to_end(prompts: Prompts, call: Call | None) -> int | None:
+def groups_to_end(prompts: Prompts, call: EngineCall | None) -> int | None:
     """The sampler's `enough`. It is set for prefixes, which are then read in packed rows."""
     return prompts.ids.shape[-1] if call and call.has_prefixes else None
 
 
 def sampler(
-    setup: Setup, state: State, prompts: Prompts, attempt: Array, call: Call | None = None
+    setup: Setup, state: State, prompts: Prompts, attempt: Array, call: EngineCall | None = None
 ) -> Sampler:
     """A language model's sampler for one round, with slots for `sample_batch` groups.
 
@@ -99,7 +99,7 @@ def _sampling_policy(setup: Setup, state: State) -> Any:
 
 
 def _what_to_draw(
-    setup: Setup, state: State, attempt: Array, call: Call | None
+    setup: Setup, state: State, attempt: Array, call: EngineCall | None
 ) -> tuple[Any, Array, int, Array]:
     """The policy that samples, its key, the responses to each prompt, and which are greedy."""
     policy = _sampling_policy(setup, state)
@@ -127,7 +127,7 @@ def begun_of(policy: Policy, prompts: Prompts, texts: Array) -> Begun:
     return Begun(tokens * mask, mask, zeros, zeros, mask.sum(-1, dtype=jnp.int32), ends.any(-1))
 
 
-def written(setup: Setup, state: State, request: Request, ending: Array) -> Rollout:
+def written(setup: Setup, state: State, request: ResponseRequest, ending: Array) -> Rollout:
     """The request's given responses, with the log-probs that the policy has for them.
 
     One that has not ended gets its prompt's `ending` `[P, E]`, which is padded with -1.
@@ -152,7 +152,7 @@ def written(setup: Setup, state: State, request: Request, ending: Array) -> Roll
     return rollout._replace(logp=logp, entropy=entropy, inputs=top)
 
 
-def _continued(setup: Setup, state: State, request: Request, attempt: Array) -> Rollout:
+def _continued(setup: Setup, state: State, request: ResponseRequest, attempt: Array) -> Rollout:
     """Go on from prefixes with a policy whose own `sample` cannot. It runs once for each token."""
     call, prompts, _, begun = request
     assert begun is not None

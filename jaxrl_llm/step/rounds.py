@@ -1,5 +1,6 @@
 """The metrics of a round of sampling, and how those of a step's several rounds combine."""
 
+import re
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ NOT_AVERAGED: dict[str, Any] = {
     "length_max": jnp.maximum,
     mixture.TOTALS: jnp.add,
 }
+_COUNTS = re.compile(r"sampled_responses|(collect/\d+/)responses")
 _OF_KNOWN_REWARDS = ("reward", "tied_groups")
 
 
@@ -52,7 +54,7 @@ def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
 
 def of_collected(setup: Setup, sampled: Rollout, trained: Rollout) -> Metrics:
     """More metrics for a method whose `collect` made the rollout `trained` of `sampled` ones."""
-    metrics: Metrics = {"responses": trained.present.sum(dtype=float)}
+    metrics: Metrics = {"sampled_responses": sampled.present.sum(dtype=float)}
     if trained.mask.shape[1] > 1 and not setup.ungraded:
         metrics["tied_groups"] = _tied_share(advantages.total(trained.rewards))
     if len(setup.reward_names) > 1:
@@ -77,4 +79,13 @@ def over_rounds(earlier: Metrics, new: Metrics, rounds: Array, rewards_each: int
         means = jnp.nan_to_num(jnp.stack([earlier[name] / rounds, new[name]]))
         weighted = (rounds + 1) * (known / known.sum() * means).sum()
         sums[name] = jnp.where(sums["missing_rewards"] > 0, weighted, sums[name])
+    # With `collect`, rounds differ in size. Their counts add up, and weight their means.
+    for found in filter(None, map(_COUNTS.fullmatch, new)):
+        count, call = found[0], found[1] or ""
+        counts = jnp.stack([earlier[count] / rounds, new[count]])
+        sums[count] = (rounds + 1) * counts.sum()
+        for name in new.keys() & {call + x for x in ("reward", "length", "truncated")}:
+            means = jnp.stack([earlier[name] / rounds, new[name]])
+            weights = jnp.where(jnp.isnan(means), 0, counts)
+            sums[name] = (rounds + 1) * jnp.average(jnp.nan_to_num(means), weights=weights)
     return sums

@@ -73,7 +73,8 @@ def prepare(setup: Setup, state: State, experience: Experience) -> tuple[State, 
     method = setup.method
     rollout, rewards, inputs = by_name(setup, state, experience)
     fixed = {name: inputs[name] for name in named_inputs.FOR_TERMS if name in inputs}
-    for name in sorted(loss_of(method).inputs & setup.needs.own_inputs & inputs.keys()):
+    attached = (rollout.inputs or {}).keys() - named_inputs.INPUTS.keys()
+    for name in sorted(attached | (loss_of(method).inputs & setup.columns.keys())):
         own = inputs[name]  # a column has one value for each prompt, which its responses share
         fixed[name] = (
             own if own.ndim > 1 else jnp.broadcast_to(own[:, None], rollout.mask.shape[:2])

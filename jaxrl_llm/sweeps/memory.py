@@ -53,12 +53,16 @@ def lane_bytes(source: RolloutSource, numbers: dict[str, Any]) -> int:
     compiler, prompts = source.compiler, source.widest_prompts()
     assert isinstance(compiler, LaneCompiler)
 
+    informed = getattr(source, "informed", {}).get("teacher")  # whose prompts make the rows longer
+
     def one_step(setup: Setup, seed: Array) -> Any:
         state = learner.start(setup, seed)
         rollout, _ = learner.sample(setup, state, prompts, state.step)
-        state, _, metrics = learner.learn(
-            setup, state, as_if_graded(setup, rollout, source.collected)
-        )
+        experience = as_if_graded(setup, rollout, source.collected)
+        if informed:
+            widest = informed.prompts(np.zeros(len(experience.kept), int), widest=True)
+            experience = experience._replace(teacher_prompts=jax.tree.map(jnp.asarray, widest))
+        state, _, metrics = learner.learn(setup, state, experience)
         return state, metrics
 
     values = {name: np.zeros((_MANY, *np.shape(x)), np.float32) for name, x in numbers.items()}

@@ -3,20 +3,23 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl_llm import _by_name
 from jaxrl_llm.data.cells import fold, printable
 from jaxrl_llm.data.known_columns import ANSWERS, RESPONSES, template_options
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import Method, inputs_read, own_inputs_read
 from jaxrl_llm.rewards.calling import BOOKKEEPING, row_columns
 from jaxrl_llm.rollout import NO_TOKEN
+from jaxrl_llm.sampling.slots import Begun
 from jaxrl_llm.tasks.device import DeviceTask
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.text import Row, TextTask
+from jaxrl_llm.text import think_tags
 
 _ALWAYS_TEXT = (*ANSWERS, *RESPONSES, "solution")  # even if every cell is a number
 _SWITCHES = {"true": True, "false": False}
@@ -41,8 +44,14 @@ def of_task(task: TextTask | DeviceTask, method: Method) -> NamedColumns:
     return NamedColumns({x: own[x][: task.size] for x in sorted(named & own.keys())}, {})
 
 
-def of_rows(rows: Sequence[Row], method: Method) -> NamedColumns:
-    """Those of the rows' columns that the method names, without regard to letter case."""
+def of_rows(
+    rows: Sequence[Row], method: Method, attached: Collection[str] | None = None
+) -> NamedColumns:
+    """Those of the rows' columns that the method names, without regard to letter case.
+
+    A name that its `collect` has `attached` means that input, and not a column. Until those names
+    are known, a column that is not numeric is passed over in case it has one of them.
+    """
     found = NamedColumns({}, {})
     if not (named := own_inputs_read(method)):
         return found
@@ -55,9 +64,15 @@ def of_rows(rows: Sequence[Row], method: Method) -> NamedColumns:
         cells = [next((row[key] for key in keys if key in row), None) for row in whole]
         if _is_text(name, cells, method):
             found.texts[name] = cells
-        else:
+        elif not (_may_be_attached(name, method, attached) and None in map(_number, cells)):
             found.numbers[name] = _as_numbers(name, cells, rows)
     return found
+
+
+def _may_be_attached(name: str, method: Method, attached: Collection[str] | None) -> bool:
+    if method.collect is None or name in _by_name.reads(method.collect, 2):
+        return False
+    return attached is None or name in attached
 
 
 def guessed(method: Method) -> NamedColumns:
@@ -164,6 +179,26 @@ class TextColumns:
         table = np.array([x + [NO_TOKEN] * (width - len(x)) for x in both], np.int32)
         is_plain = [isinstance(data.sent(data.rows[i % data.size]), str) for i in ids.flat]
         return table[np.reshape(is_plain, ids.shape).astype(int)]
+
+    def with_traces(self, ids: np.ndarray, begun: Begun) -> Begun:
+        """Put an empty trace before each given text that has room for a trace, and lacks one.
+
+        The text would otherwise be read as reasoning that never ends, or as a reply that skips its
+        trace. A whole response of the policy's own stays as it is.
+        """
+        data, tokenizer, limit = self._data, self._data.tokenizer, begun.tokens.shape[-1]
+        if not data.has_traces:
+            return begun
+        tokens, lengths = np.array(begun.tokens), np.array(begun.length)
+        for at in map(tuple, np.argwhere(~np.asarray(begun.finished) & (lengths < limit))):
+            id, own = int(ids[at[:-1]]), tokens[at][: lengths[at]].tolist()
+            tag, empty = data.tag(id), tokenizer.empty_trace
+            if tag != think_tags.CLOSE and not think_tags.has_trace(tokenizer.decode(own)):
+                start = think_tags.without_opening(empty) if tag else empty
+                whole = (tokenizer.ids(start) + own)[:limit]
+                tokens[at][: len(whole)], lengths[at] = whole, len(whole)
+        changed: Any = {"tokens": tokens, "length": lengths}
+        return begun._replace(**changed)
 
     def _tokenised(self, id: int, text: str) -> list[int]:
         data, tokenizer = self._data, self._data.tokenizer

@@ -76,7 +76,8 @@ class DeviceTask(struct.PyTreeNode, kw_only=True):
 
         Args:
             policy: The policy that sampled the rollout.
-            rollout: The step's responses, with tokens `[P, G, T]`.
+            rollout: The step's responses, with tokens `[P, G, T]`. If the method has a `collect`,
+                they are the first that it sampled, and `rollout.present` marks those it asked for.
 
         Returns:
             A dict of scalars, each of which is logged as `monitor/NAME`. By default it is empty.

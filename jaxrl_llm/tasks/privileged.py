@@ -48,6 +48,10 @@ def _written(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
+def has_text(rows: Sequence[Mapping[str, Any]], column: str) -> bool:
+    return any(_written(row.get(column)) for row in rows)
+
+
 def _informed(prompt: Prompt, column: str, text: str, closing: str) -> Prompt:
     """Add privileged text to a prompt: a rubric as a system message, else after the question."""
     rubric = "rubric" in column.lower()

@@ -1,6 +1,7 @@
 """Methods that make their own batch, on device tasks and with a tiny language model."""
 
 import json
+import shutil
 from unittest import mock
 
 import jax
@@ -159,6 +160,30 @@ def test_groups_of_different_prompts_are_not_joined_in_silence():
 
     with pytest.raises(InputError, match="joined responses to different prompts"):
         on_questions(method_with(collect))
+
+
+@pytest.mark.parametrize(("ids", "token"), [(16, 0), (0, 4)])
+def test_an_id_that_does_not_exist_stops_the_run(ids, token):
+    def collect(engine, prompts):
+        return engine.given(engine.prompts(prompts.ids + ids), jnp.full((4, 2, 3), token))
+
+    with pytest.raises(InputError, match="id that does not exist"):
+        on_questions(method_with(collect))
+
+
+def test_texts_are_put_end_to_end_and_an_unused_group_is_pointed_out(capsys):
+    def collect(engine, prompts):
+        heads = jnp.array([[[1, -1], [-1, -1]]] * 4)
+        texts = engine.text(prompts, heads, jnp.full((4, 1), 2), heads, jnp.full((4, 1), 3))
+        assert texts.shape == (4, 2, 3)
+        return engine.sample(prompts, 2).with_inputs(text=texts)
+
+    kept = Variable(jnp.zeros((2, 3), int), lambda _, text: text[0])
+    run = on_questions(method_with(collect, variables={"kept": kept}), 1, group=5)
+    assert run.variables["kept"].tolist() == [[1, 2, 1], [2, 3, -1]]
+    assert capsys.readouterr().err.count("group is 5, but the collect function") == 1
+    with pytest.raises(InputError, match="would gain nothing from teacher_sees"):
+        on_questions(methods.distill(teacher_sees="solution"))
 
 
 def low_ids(completion_ids):
@@ -350,6 +375,8 @@ LINE = branches.__code__.co_firstlineno + 2
         (in_a_scan, "cannot be called inside jit"),
         (misspelt, "takes soluton.*columns are: solution, level"),
         (numbers_as_text, r"not int32\[4\].*annotate its parameter as str"),
+        (lambda e, p, solution: e.given(p, f"It is {solution}"), "an f-string cannot hold it"),
+        (lambda e, p, solution: solution.split("."), r"text \(solution\) arrives as token ids"),
         (lambda engine: None, r"must take \(engine, prompts\)"),
         (lambda engine, prompts: None, r"line \d+\).*It returned None"),
         (lambda engine, prompts: [engine.sample(prompts)], "It returned a list"),
@@ -397,12 +424,18 @@ def test_tokens_and_columns_reach_advantages_and_terms_with_their_types():
 
 
 def test_a_term_on_pairs_reads_a_column():
-    loss = losses.per_pair(lambda logp, margin: (logp[:, 1] - logp[:, 0]) * margin[:, 0])
+    loss = losses.per_pair(lambda logp, its_logps: (logp[:, 1] - logp[:, 0]) * its_logps[:, 0])
     method, margin = Method(None, loss), np.float32([2, 0])
-    setup = Setup.of(method, tiny.table(2, 4), num_prompts=2, columns={"margin": margin})
+    setup = Setup.of(
+        method,
+        tiny.table(2, 4),
+        num_prompts=2,
+    )
     pairs = select(setup, made_up()).rollout
     sums = pairs.logp.sum(-1)
-    _, metrics, _ = tiny.take_step(method, tiny.table(2, 4), made_up().with_inputs(margin=margin))
+    _, metrics, _ = tiny.take_step(
+        method, tiny.table(2, 4), made_up().with_inputs(its_logps=margin)
+    )
     assert sums[0, 0] != sums[0, 1]
     assert_close(metrics["loss"], ((sums[:, 1] - sums[:, 0]) * margin).mean())
 
@@ -426,3 +459,82 @@ def test_a_plan_counts_the_batch_that_the_function_returns(policy, model_folder,
         "sampler",
         "update",
     ]
+
+
+def test_new_rewards_fill_no_empty_place_and_replace_those_of_tokens():
+    rollout = made_up()._replace(token_rewards=np.ones((2, 3, 4))).where(np.eye(2, 3))
+    assert_close(
+        rollout.with_rewards(rollout.total).total[np.eye(2, 3) > 0], rollout.total[np.eye(2, 3) > 0]
+    )
+
+    def collect(engine, prompts):
+        own = engine.sample(prompts, where=jnp.arange(8)[None] < 4)
+        return own._replace(rewards=1 - 0.1 * own.lengths + own.tokens[..., 0])
+
+    logged = on_questions(method_with(collect), 1).metrics
+    assert logged["responses"] == 16
+    assert abs(logged["advantage_mean"]) < 1e-6 < logged["advantage_std"]
+
+
+def test_several_calls_and_rounds_count_each_response_once():
+    def collect(engine, prompts, past_rewards):
+        is_first = jnp.arange(16) == 0
+        more = engine.sample(prompts, 1, where=is_first & (prompts.ids < 8))
+        return join(engine.sample(prompts, 3), more)
+
+    totals = Variable(jnp.zeros, lambda old, ids, rewards: old.at[ids].set(jnp.nanmean(rewards, 1)))
+    method = method_with(collect, variables={"totals": totals}, prompts=16)
+    found = on_questions(method, 1).variables
+    assert (found["visits"] == 1).all()
+    assert_close(found["past_rewards"], found["totals"])
+
+    logged = on_questions(method, 8, sampling_rounds=4).metrics
+    rounds, few = logged["sampling_rounds"], logged["collect/1/responses"]
+    assert (logged["collect/2/responses"] == 48 * rounds).all()
+    assert ((few > 0) & (few < rounds)).any()
+    assert (np.isfinite(logged["collect/1/reward"]) == (few > 0)).all()
+    tokens = sum(
+        np.nan_to_num(logged[f"collect/{n}/length"]) * logged[f"collect/{n}/responses"]
+        for n in (1, 2)
+    )
+    assert_close(tokens, logged["generated_tokens"])
+    assert_close(logged["length"] * logged["sampled_responses"], tokens)
+
+
+def test_a_default_neither_hides_an_attached_input_nor_takes_a_column(policy):
+    def collect(engine, prompts):
+        return engine.sample(prompts).with_inputs(solution=True)
+
+    def term(logp, solution=False):
+        return logp, {"seen": solution + 0 * logp}
+
+    method = Method(None, losses.per_token(term), collect=collect)
+    assert on_questions(method, 1).metrics["seen"] == 1
+    named = method_with(collect, lambda rewards, solution: rewards * solution)  # also a column
+    assert on_text(policy, named, steps=1).metrics["advantage_max"] > 0
+    with pytest.raises(InputError, match="column solution as a number, and row 1 has 'x'"):
+        on_text(policy, named, collect=plain)
+
+    loss = losses.clipped().weighted(lambda level: level)
+    with pytest.raises(InputError, match="would also replace the default of <lambda>'s level"):
+        on_text(policy, Method(lambda rewards, level=2: rewards * level, loss))
+
+
+@pytest.mark.parametrize("template", ["r1", "qwen3"])
+def test_a_given_solution_is_an_answer_and_not_a_trace_that_never_ends(
+    model_folder, tmp_path, template
+):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    tiny.save_tokenizer(folder, template=tiny.THINKING[template])
+    texts = [r"It is \boxed{3}", r"<think>Hm.</think>\boxed{3}"]
+    task = tasks.TextTask([{"prompt": "1 + 2?", "answer": "3", "solution": texts}], chat=True)
+    method = method_with(
+        lambda engine, prompts, solution: engine.given(prompts, solution), prompts=1
+    )
+    policy = policies.language_model(folder, max_new_tokens=48)
+    table = report.samples(on_text(policy, method, task, steps=1, out=tmp_path / "run").out)
+    first, second = ("".join(x) for x in table["pieces"])
+    opening = "<think>\n" * (template == "qwen3")
+    assert first == f"{opening}\n</think>\n\n{texts[0]}<|im_end|>"
+    assert second.count("</think>") == 1
+    assert table["reward/math"].tolist() == [1, 1]
