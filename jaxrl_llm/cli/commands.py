@@ -65,6 +65,7 @@ def train(flags: Train, stored: StoredJob, inherited: Sequence[str]) -> None:
         has_mesh=True,
         timetable=Timetable(steps=inputs.steps(flags, task), **settings.values(flags, Schedule)),
         out=out,
+        fork=flags.fork,
         blaming=partial(values.blaming, [flags.method or method.name]),
     )
     notes.say(f"Training with {method.name} into {out}")
@@ -142,6 +143,7 @@ def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
         has_mesh=False,
         timetable=timetable_of(inputs.steps(flags, task)),
         out=out,
+        fork=flags.fork,
         blaming=partial(values.blaming, names),
     )
     limits = LaneLimits(**settings.values(flags, LaneLimits))

@@ -33,16 +33,17 @@ def amended(flags: Common, words: Sequence[str]) -> Common:
     """The command `words`, which alone gave `flags`, on top of its config and its preset."""
     typed, saved = changed(flags), Saved()
     if flags.config:
-        saved = _for_command(_read(at(flags.config), typed), flags, words[0])
+        saved = _for_command(_read(at(flags.config), typed), flags, words[0], flags.config)
         notes.say(f"{flags.config} gives: {_shown(hiding_judge_url(saved))}")
+    if fork := typed.get("fork", saved.get("fork")):
+        saved = _on_top(_of_parent(fork, flags, words[0], saved | typed), saved)
     if name := typed.get("preset", saved.get("preset")):
         preset = presets.flags_of(name, saved | typed)
         notes.say(f"The preset is: {shlex.join(presets.words(preset))}")
         # The method that was named may be one of the paper's baselines, and the preset knows which.
         typed.pop("method", None)
         saved.pop("method", None)
-        earlier = not_replaced(preset, saved)
-        saved = earlier | saved | {"set": [*earlier.get("set", []), *saved.get("set", [])]}
+        saved = _on_top(preset, saved)
     if not saved:
         return flags
 
@@ -56,6 +57,31 @@ def amended(flags: Common, words: Sequence[str]) -> Common:
     if "method" in saved:
         decided["method"] = saved["method"]
     return dataclasses.replace(merged, **decided)
+
+
+def _on_top(earlier: Saved, later: Saved) -> Saved:
+    earlier = not_replaced(earlier, later)
+    return earlier | later | {"set": [*earlier.get("set", []), *later.get("set", [])]}
+
+
+def _of_parent(fork: str, flags: Common, command: str, own: Saved) -> Saved:
+    """The flags that a fork takes from its parent, or from its own folder once it has begun."""
+    from jaxrl_llm.method import SETTINGS
+    from jaxrl_llm.run.forking import settings_folder
+
+    folder = settings_folder(fork, own.get("out"))
+    require(
+        (folder / "config.json").is_file(),
+        f"{fork} is no run's checkpoint. Write --fork RUN/checkpoints/STEP.",
+    )
+    saved = _for_command(_read(folder, own), flags, command, str(folder))
+    before, now = (x.get("methods") or (x.get("method"),) for x in (saved, own))
+    if any(now) and {*now} != {
+        x or "grpo" for x in before
+    }:  # whose own settings may mean nothing now
+        saved["set"] = [text for text in saved.get("set", []) if _name_in(text) in SETTINGS]
+    notes.say(f"{folder} gives: {_shown(hiding_judge_url(saved))}")
+    return saved
 
 
 def _converted(name: str, value: Any, kind: Any) -> Any:
@@ -181,7 +207,7 @@ def _read(path: AnyPath, typed: Saved) -> Saved:
     return flags_from_settings(found["settings"], typed, path) | copies
 
 
-def _for_command(given: Saved, flags: Common, command: str) -> Saved:
+def _for_command(given: Saved, flags: Common, command: str, file: str) -> Saved:
     """A file's values, checked and in the form of this command's flags."""
     own, any_command = settings.defaults(type(flags)), settings.defaults(PlanCommand, Sweep)
     del any_command["config"]
@@ -191,17 +217,17 @@ def _for_command(given: Saved, flags: Common, command: str) -> Saved:
         if name not in any_command:
             close = difflib.get_close_matches(name, any_command, 1)
             raise InputError(
-                f"{flags.config} sets {key}, which is not a flag. "
+                f"{file} sets {key}, which is not a flag. "
                 + (f"Did you mean {close[0]}? " if close else "")
                 + "A setting of the method goes under [set]."
             )
         if name in ("method", "methods"):
             name = "methods" if isinstance(flags, Sweep) else "method"
-        require(name not in saved, f"{flags.config} sets {key} twice. Keep one.")
+        require(name not in saved, f"{file} sets {key} twice. Keep one.")
         if name in own:
-            saved[name] = _as_flag(name, value, own[name], f"{key} in {flags.config}")
+            saved[name] = _as_flag(name, value, own[name], f"{key} in {file}")
         else:
-            notes.say(f"Note: {command} does not use {key} from {flags.config}.")
+            notes.say(f"Note: {command} does not use {key} from {file}.")
     return saved
 
 

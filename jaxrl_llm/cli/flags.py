@@ -48,6 +48,8 @@ class Common(Grading, DataFlags, Generation, Prompting, Episodes, Loading, Devic
     """A built-in task. All but arithmetic, the default, bring their own small policy."""
     config: str | None = setting(None, repeated_by_config=False, metavar="FILE")
     """A TOML file of these flags, or a run's config.json. Flags that you type amend it."""
+    fork: str | None = setting(None, names_files=True, metavar="RUN/checkpoints/STEP")
+    """Go on from that whole state, with that run's flags. Flags that you type amend them."""
     steps: int | None = None
     """Rollouts to train on: by default 20, or 200 with a small policy."""
     prompts: int | None = None

@@ -109,9 +109,10 @@ def _tables(
 
 
 def _cautions(label: str, side: list[Result]) -> list[str]:
-    seeds = [x.training_seed for x in side if x.training_seed is not None]
+    trained = [x for x in side if x.training_seed is not None]
+    seeds = [x.training_seed for x in trained]
     require(
-        len(set(seeds)) == len(seeds),
+        len({x.draw for x in trained}) == len(trained),
         f"{label}'s evaluations have the training seeds {seeds}, and one that repeats is not a new "
         "seed. Give one evaluation for each.",
     )
@@ -120,6 +121,14 @@ def _cautions(label: str, side: list[Result]) -> list[str]:
     if varying:
         return [f"{label}'s results differ in more than their seed: {', '.join(varying)}."]
     return [f"{label} is one result, so its variation over seeds is not counted."] * (len(side) < 2)
+
+
+def _partners(a: list[Result], b: list[Result], key: str) -> list[Result]:
+    """B's results in the order of A's, if each has one partner with the same value of `key`."""
+    wanted, found = [getattr(x, key) for x in a], {getattr(x, key): x for x in b}
+    if len(found) == len(a) == len(b) and set(wanted) == set(found):
+        return [found[x] for x in wanted]
+    return []
 
 
 def compare(
@@ -135,8 +144,8 @@ def compare(
     ```
 
     Each side holds one result for each seed. The sides are paired by problem, and also by seed if
-    both have the same seeds. With only one result on each side, the interval covers the choice of
-    problems and says nothing about other training seeds.
+    both have the same seeds. Forks are paired by their parent too. With only one result on each
+    side, the interval covers the choice of problems and says nothing about other training seeds.
 
     Args:
         a: The first side. It may be an `Evaluation`, a `Runs` in which only the seed varies, the
@@ -159,10 +168,8 @@ def compare(
             side.
     """
     first, second = read(a), read(b)
-    seeds = [[result.seed for result in side] for side in (first, second)]
-    paired = set(seeds[0]) == set(seeds[1]) and len(set(seeds[0])) == len(first) == len(second)
-    if paired:
-        second = [second[seeds[1].index(seed)] for seed in seeds[0]]
+    partners = _partners(first, second, "draw") or _partners(first, second, "seed")
+    paired, second = bool(partners), partners or second
     names, notes = _names(first, second, metric), _cautions("A", first) + _cautions("B", second)
     x, y = _tables(first, second, names, shared_only, notes)
     problems, reach = x.shape[1], float(np.ptp(np.concatenate([x, y])))
@@ -183,6 +190,12 @@ def compare(
         design += [
             f"{len(x)} seeds, paired" if paired else f"{len(x)} and {len(y)} seeds, unpaired"
         ]
+    parents = {result.draw[0] for result in first + second}
+    if len(parents) == 1 and None not in parents:
+        design.append("forks of one parent")
+        notes.append(
+            "This is the difference after that checkpoint. Other parents may give another."
+        )
     trained = first[0].training, second[0].training  # empty for a model that no run trained
     return Comparison(
         " against ".join(dict.fromkeys(names)),

@@ -48,10 +48,10 @@ class Runs:
 
     Attributes:
         metrics: An xarray `Dataset` with a variable for each metric. Its dimensions are the sweep's
-            axes, `seed` and `step`, which counts from 1. Two variables have no `step`: `diverged`,
-            and `held_out`, the final held-out score if the task has held-out prompts. A metric that
-            a method does not log is NaN in that method's lanes. A metric that has the same name as
-            an axis is stored as `logged/NAME`.
+            axes, `seed` and `step`, which counts from 1, or in a fork from the step after it. Two
+            variables have no `step`: `diverged`, and `held_out`, the final held-out score if the
+            task has held-out prompts. A metric that a method does not log is NaN in that method's
+            lanes. A metric that has the same name as an axis is stored as `logged/NAME`.
     """
 
     metrics: "xr.Dataset"
@@ -74,7 +74,8 @@ class Runs:
         path = at(folder)
         require((path / "metrics.npz").is_file(), f"{folder} does not hold a finished sweep.")
         with np.load(io.BytesIO((path / "metrics.npz").read_bytes())) as arrays:
-            return build(formats.read_settings(path)["axes"], dict(arrays), {})
+            settings = formats.read_settings(path)
+            return build(settings["axes"], dict(arrays), {}, settings.get("fork"))
 
     @property
     def axes(self) -> dict[str, list[Any]]:
@@ -230,13 +231,15 @@ def build(
     axes: Mapping[str, list[Any]],
     arrays: Mapping[str, np.ndarray],
     policies: Mapping[tuple[int, ...], Policy],
+    fork: Mapping[str, Any] | None = None,
 ) -> "Runs":
     import xarray as xr
 
     labels = {name: _labels(values) for name, values in axes.items()}
     dims = [*axes, "step"]
     data = {f"logged/{k}" if k in axes else k: (dims[: x.ndim], x) for k, x in arrays.items()}
-    metrics = xr.Dataset(data, labels | {"step": 1 + np.arange(arrays["reward"].shape[-1])})
+    steps = (fork["step"] if fork else 0) + 1 + np.arange(arrays["reward"].shape[-1])
+    metrics = xr.Dataset(data, labels | {"step": steps}, {"fork": dict(fork)} if fork else {})
     placed = {
         tuple(values[i] for values, i in zip(labels.values(), index, strict=True)): policy
         for index, policy in policies.items()

@@ -34,6 +34,11 @@ class Result(NamedTuple):
     training_seed: int | None = None  # of the run that an evaluation scored
     training: Mapping[str, Any] = MappingProxyType({})  # how its policy was trained, if known
 
+    @property
+    def draw(self) -> tuple[str | None, int | None]:
+        """What its random numbers follow from: any state that it was forked from, and its seed."""
+        return (self.training.get("fork") or {}).get("state"), self.seed
+
 
 def _training(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's settings that bear on what it learns."""
@@ -60,12 +65,13 @@ def _run(path: AnyPath) -> Result:
     by_problem = held_out[-1].get("by_problem", {}) if held_out else {}
     # A monitor has a held-out score and a metric of one name, which stands for the metric.
     scores = {f"held_out/{k}" if k in lines[-1] else k: x for k, x in by_problem.items()}
-    last = lines[-max(1, round(len(lines) / 10)) :]
+    own = len(lines) - settings.get("fork", {}).get("step", 0)  # a fork shares the others
+    last = lines[-max(1, round(own / 10)) :]
     diverged = any(line.get("loss", 0) is None or line.get("skipped_updates") for line in lines)
     for name in ("reward", *lines[-1]):
         values = pd.Series([line.get(name) for line in last], dtype=float)
         scores[name] = {WHOLE: values.mean(skipna=not diverged)}
-    same = {key: value for key, value in settings.items() if key not in _FREE}
+    same = {key: value for key, value in settings.items() if key not in {*_FREE, "fork"}}
     return Result(str(path), settings["seed"], scores, same, training=_training(settings))
 
 
@@ -80,7 +86,7 @@ def _lanes(runs: Runs) -> list[Result]:
         name for name in ("held_out", "reward", *map(str, runs.metrics)) if name in runs.metrics
     ]
     finals = {name: runs.final(name).values.ravel() for name in names}
-    place = {name: x[0] for name, x in runs.axes.items() if name != "seed"}
+    place = {name: x[0] for name, x in runs.axes.items() if name != "seed"} | runs.metrics.attrs
     return [
         Result(f"Seed {seed}", seed, {k: {WHOLE: x[i]} for k, x in finals.items()}, {}, None, place)
         for i, seed in enumerate(runs.axes["seed"])

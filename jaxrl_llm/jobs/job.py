@@ -13,6 +13,7 @@ from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run import checks, folder, identity
 from jaxrl_llm.run.choose_source import Sources
 from jaxrl_llm.run.dry_run import OwnInputs
+from jaxrl_llm.run.forking import Fork
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
@@ -40,6 +41,7 @@ class Job:
     out: AnyPath | None = None
     stacked_optimizer: bool = False
     more_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # to store
+    fork: Fork | None = None
     blaming: Blaming = contextlib.nullcontext
     _own_inputs: dict[int, OwnInputs] = dataclasses.field(default_factory=dict)  # by group's id
 
@@ -68,7 +70,7 @@ class Job:
         found = {**first, **self.policy.describe(), **self.task.describe()}
         found |= {**identity.describe_teacher(self.teacher), **last, **self.more_settings}
         hosts.require_same(folder.plain(found))
-        if self.out:
+        if self.out or self.fork:
             methods = [group.fullest for group in self.groups]
             own = [self._own_inputs[id(group)] for group in self.groups]
             found |= identity.describe_code(methods, self.task, source.setup.num_prompts, own)

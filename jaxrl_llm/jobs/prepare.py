@@ -13,6 +13,7 @@ from jaxrl_llm.jobs.models import Models
 from jaxrl_llm.run import checks, identity, migrations
 from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.dry_run import OwnInputs, dry_run
+from jaxrl_llm.run.forking import Fork
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
@@ -40,6 +41,7 @@ def prepare(
     has_mesh: bool,
     timetable: Timetable | None = None,
     out: Place | None = None,
+    fork: Place | None = None,
     progress: bool = True,
     blaming: Blaming = contextlib.nullcontext,
 ) -> Job:
@@ -51,6 +53,7 @@ def prepare(
         groups: The lanes to train. A run has one group of one lane.
         has_mesh: Whether a step is spread over a mesh. If not, each lane has one device.
         timetable: When to save, evaluate and stop. A learner or a plan has none, and no `out`.
+        fork: Another run's checkpoint to go on from.
     """
     if timetable:
         starting.join_unless_settled()
@@ -59,6 +62,14 @@ def prepare(
         require(
             out or not (timetable.track or timetable.profile or timetable.keep_best),
             "track, profile and keep_best need a run folder. Give out.",
+        )
+        with hosts.together():
+            stored = StoredJob.at(out)
+            forked = Fork.of(fork, stored)
+        stored, forked = hosts.first((stored, forked))
+        require(
+            not forked or forked.step < timetable.steps,
+            f"steps counts from the parent's start, so it must be above {forked and forked.step}.",
         )
     shown, sizes = Progress(progress), Sizes(devices.micro_batch, devices.sample_batch)
     with blaming():
@@ -75,9 +86,8 @@ def prepare(
     if timetable is None:
         return job
 
-    with hosts.together():
-        stored = StoredJob.at(out)
-    stored = hosts.first(stored)
+    if forked and forked.parent and not stored.has_steps:
+        stored = forked.parent  # whose rows and limits a fork keeps, as a resumed run would
     methods = [group.fullest for group in groups]
     optimizers = identity.describe_optimizers(methods, policy)
     found = migrations.upgraded(stored, groups, policy, task, optimizers, shown)
@@ -90,7 +100,8 @@ def prepare(
         timetable=timetable,
         out=at(out) if out else None,
         stacked_optimizer=found.stacked_optimizer,
-        more_settings=found.settings,
+        more_settings=found.settings | (forked.settings if forked else {}),
+        fork=forked,
     )
 
 

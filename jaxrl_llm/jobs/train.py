@@ -17,7 +17,7 @@ from jaxrl_llm.policies import Policy
 from jaxrl_llm.recipes import Recipe
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.text_source import TextSource
-from jaxrl_llm.run import checks, folder, identity, trackers
+from jaxrl_llm.run import checks, folder, forking, identity, trackers
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Callback, Timetable, loop
 from jaxrl_llm.run.record import RunRecord
@@ -65,7 +65,8 @@ def train(
     task: TextTask | DeviceTask,
     *,
     steps: int,
-    seed: int = 0,
+    seed: int | None = None,
+    fork: Place | None = None,
     teacher: Policy | None = None,
     micro_batch: int | None = None,
     sample_batch: int | None = None,
@@ -111,7 +112,10 @@ def train(
             step trains on one rollout, which can take several optimiser updates if the method has
             `minibatches` or `epochs` above 1.
         seed: Fixes the order of the prompts and every random draw. It is a whole number from 0 to
-            `2**32 - 1`.
+            `2**32 - 1`. None means 0, or the parent's seed in a fork.
+        fork: A run's checkpoint, as `"RUN/checkpoints/STEP"`, whose whole state this run goes on
+            from, with its own method and settings. `policy` is then the policy that the parent
+            started from, and `steps` counts from the parent's start.
         teacher: A frozen policy to distil from, which must use the same token ids as `policy`. Its
             log-probs reach the method as the input `teacher_logp`. None means no teacher.
         micro_batch: How much one device processes in one forward and backward pass, counted in
@@ -172,6 +176,8 @@ def train(
     """
     devices = Devices(**values(locals(), Devices))
     timetable = Timetable(steps=steps, callbacks=callbacks, **values(locals(), Schedule))
+    if seed is None:
+        seed = forking.seed_of(fork, out)
     job = prepare(
         [LaneGroup.of_one(method, settings, seed)],
         LoadedModels(policy, teacher),
@@ -180,6 +186,7 @@ def train(
         has_mesh=True,
         timetable=timetable,
         out=out,
+        fork=fork,
         progress=progress,
     )
     return train_run(job, donate)
@@ -210,6 +217,12 @@ def train_run(job: Job, donate: bool) -> Run:
         source.load_rewards(sizes.mesh)
         state = record.resume(source.start(seed), steps)
         folder.keep_models(path, job.given_policy, job.teacher)
+        if job.fork and not record.step:
+            now = folder.plain(config)
+            state = job.fork.state(source, state, now, job.progress)
+            with hosts.together():
+                logs = job.fork.logs(now) if hosts.is_first() else {}
+            record.begin_after(state, hosts.first(logs))
         source.release_start(donate)
         with hosts.together():
             if files and timetable.track:

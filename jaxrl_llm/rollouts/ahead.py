@@ -48,10 +48,10 @@ class Ahead:
     def step(self, state: State, watch: Stopwatch) -> tuple[State, dict[str, Any], Logs]:
         collector, number = self.collector, int(np.max(state.step))
         method = collector.compiler.setup.method
-        for _ in range(method.lag if number == 0 else 0):
-            _, ahead = self._look(state)
-            state, _ = self._push(state, collector.collect(ahead, watch))
         oldest, ahead = self._look(state)
+        while not oldest.rounds.all():  # the queue is new, and has yet to be filled
+            state, _ = self._push(state, collector.collect(ahead, watch))
+            oldest, ahead = self._look(state)
 
         @functools.cache
         def update() -> Learnt:

@@ -97,6 +97,11 @@ class RolloutSource:
         self.compiler.setup = placed
         return state
 
+    def with_new_queues(self, state: State) -> State:
+        """`state` with any queue of batches or of carried groups begun anew, from where it is."""
+        after: State = self.compiler("_the queue", learner.with_queue, state, donate=True)
+        return after
+
     def release_start(self, delete: bool) -> None:
         """Let go of the starting weights, which the state has copied, unless they are needed.
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl_llm import hosts
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.resources import ON_MAIN_THREAD
 from jaxrl_llm.rewards import maths
@@ -81,12 +82,15 @@ class TextSource(RolloutSource):
             )
 
     def start(self, seed: Any) -> State:
-        state, method = super().start(seed), self.setup.method
+        return self.with_new_queues(super().start(seed))
+
+    def with_new_queues(self, state: State) -> State:
+        method = self.setup.method
         self._ahead.forget()  # any responses of a sweep's earlier lanes
-        if method.carry:  # the first prompts of all
-            ids = [
-                order.next_on_host(self.setup, int(x), 0)[: method.carry] for x in np.ravel(seed)
-            ]
+        if method.carry:  # the next prompts
+            seeds, starts = (hosts.whole(x).ravel().tolist() for x in (state.seed, state.position))
+            places = zip(seeds, starts, strict=True)
+            ids = [order.next_on_host(self.setup, *x)[: method.carry] for x in places]
             shape = self.setup.needs.responses, self.data.policy.max_new_tokens
             blank = Carried.blank(stacked(ids, state.step.shape), *shape, self.setup.top_kept)
             state = self._updater.with_carried(state, blank)

@@ -13,6 +13,7 @@ from jaxrl_llm.policies.base import Policy, digest
 from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.run import earlier_code, migrations, user_code
 from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, probe, wide_probe
+from jaxrl_llm.settings import EpisodeLimits, Generation, Prompting, stored
 from jaxrl_llm.step import by_tensor
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.storage.formats import FREE_SETTINGS, differing, is_earlier
@@ -134,6 +135,12 @@ def rewards_were_edited(before: Mapping[str, Any], now: Mapping[str, Any]) -> bo
     if "reward_source" not in before:
         return False
     return bool(before["reward_source"] != migrations.reward_source(before, now))
+
+
+def scores_differ(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether two runs ask other questions, ask them otherwise or grade them otherwise."""
+    names = {"data", "rewards", "reward_settings", *stored(Prompting, Generation, EpisodeLimits)}
+    return bool(names & differing(before, now).keys()) or rewards_were_edited(before, now)
 
 
 def _changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -142,6 +142,10 @@ class Record:
             self.checkpoints.wait()
 
 
+def _as_part(lines: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    return {"loss": np.full(len(lines), np.nan)} | columns(lines)
+
+
 class RunRecord(Record):
     """A single run's record: a line for each step in the folder's logs, and then a report."""
 
@@ -208,6 +212,15 @@ class RunRecord(Record):
         state = super().resume(blank, steps)
         return migrations.state_today(self._before, state) if self.saved_step else state
 
+    def begin_after(self, state: State, logs: Logs) -> None:
+        """Take over another run's first steps, with their lines, and save their `state`."""
+        self.append(logs)
+        self.step, self.held_out = len(logs["metrics"]), logs["held_out"]
+        self.parts = [_as_part(logs["metrics"])]
+        self.save(state)
+        if self.path:
+            self.checkpoints.wait()
+
     def reopen_logs(self, path: AnyPath) -> None:
         """Lines after the checkpoint are dropped, since their steps are about to be run again."""
         if self.saved_step:
@@ -216,7 +229,7 @@ class RunRecord(Record):
             kept = self._rewound(self.folder) if self.folder else ([], [])
         lines, self.held_out = hosts.first(kept)
         if lines:
-            self.parts = [{"loss": np.full(len(lines), np.nan)} | columns(lines)]
+            self.parts = [_as_part(lines)]
 
     def _rewound(self, folder: Folder) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The lines of metrics and of held-out scores that remain."""

@@ -61,7 +61,11 @@ def stages(setup: Setup, experience: Experience) -> list[Stage]:
 
 def start(setup: Setup, seed: Array) -> State:
     """The state before any step. With a lag, it already holds a device task's first batches."""
-    state = initial(setup, seed)
+    return with_queue(setup, initial(setup, seed))
+
+
+def with_queue(setup: Setup, state: State) -> State:
+    """With a lag on a device task, add the batches that the next steps will train on."""
     if not (setup.method.lag and setup.task):
         return state
     state = lag.with_room(setup, state, jax.eval_shape(collect, setup, state))

@@ -9,9 +9,11 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -298,6 +300,32 @@ class Saved:
     def _verify(self, name: str, checksum: int) -> None:
         if checksum != self._checksums[name]:
             raise ValueError(f"{name} is not what was saved")
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all its arrays."""
+        return hashlib.sha256(json.dumps(self._checksums, sort_keys=True).encode()).hexdigest()[:16]
+
+    def names(self, *within: str) -> list[str]:
+        """The keys of the stored dict, or of the one `within` it, that hold any array."""
+        start = re.escape("".join(f"[{key!r}]" for key in within))
+        found = (re.match(rf"{start}\['(.*?)'\]", name) for name in self._checksums)
+        return list(dict.fromkeys(x[1] for x in found if x))
+
+    def holds(self, keys: Sequence[str], part: Any) -> bool:
+        """Whether what is stored under `keys` has the arrays of `part`, by shape and type."""
+        start = [jax.tree_util.DictKey(key) for key in keys]
+        arrays = [((*start, *path), x) for path, x in jax.tree.leaves_with_path(part)]
+        stored = {x for x in self._checksums if x.startswith(jax.tree_util.keystr(tuple(start)))}
+        if stored != {jax.tree_util.keystr(path) for path, _ in arrays}:
+            return False
+        with self._reading():
+            for path, x in arrays:
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                array = self._read(array_store.opened, self.place / "default", name)
+                if (array.shape, array.dtype.numpy_dtype) != (x.shape, x.dtype):
+                    return False
+        return True
 
     def restore(self, target: dict[str, Any]) -> dict[str, Any]:
         """The parts of the state that `target` describes, with its shapes and shardings."""

@@ -18,12 +18,14 @@ COMMIT_FILE = "commit_success.txt"
 """orbax writes this last in a checkpoint's folder, which counts only while it is there."""
 START, TEACHER, ORIGIN = "start", "teacher", "origin.json"
 """The models that a run keeps, and the file that completes each. See `policies/keeping.py`."""
+PARENT = "parent"
+"""Where a forked sweep keeps the checkpoint that its lanes start from."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
 CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")
 # These may change when a run resumes. `model` is a path, and `starting_policy` covers the weights.
 FREE_SETTINGS = (
     *(name for name, role in roles(*GROUPS).items() if role.on_resuming == "free"),
-    *("steps", "sweep_steps", "model", "teacher", "stopped_at"),
+    *("steps", "sweep_steps", "model", "teacher", "forked_from", "stopped_at"),
     *("rewards_edited_at", "never_removed", "fitted_limit", "answers_only", "never_thought"),
     *CODE_SETTINGS,
 )
@@ -132,7 +134,8 @@ def saved_steps(checkpoints: AnyPath) -> list[int]:
 def has_steps(folder: AnyPath) -> bool:
     """Whether the run or the sweep in `folder` has recorded any step."""
     logged = saved_steps(folder / "checkpoints") or any(whole_lines(folder / "metrics.jsonl"))
-    return bool(logged or any(folder.glob("lanes/*/*.npz")))
+    copied = saved_steps(folder / PARENT / "checkpoints")
+    return bool(logged or copied or any(folder.glob("lanes/*/*.npz")))
 
 
 def run_folder(model: Place) -> AnyPath:

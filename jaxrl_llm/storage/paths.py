@@ -279,17 +279,21 @@ def at(place: Place) -> AnyPath:
     return path
 
 
+def files_in(folder: AnyPath) -> list[str]:
+    """The paths within `folder` of all the files below it."""
+    if isinstance(folder, BucketPath):
+        return [*folder.versions()]
+    return [str(x.relative_to(folder)) for x in folder.rglob("*") if not x.is_dir()]
+
+
 def move_tree(folder: AnyPath, target: AnyPath) -> None:
     """Move a folder at once if that can be done, and otherwise file by file."""
-    if isinstance(folder, BucketPath):
-        names = [*folder.versions()]
-    else:
+    if not isinstance(folder, BucketPath):
         target.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
             folder.rename(str(target))
             return
-        names = [str(x.relative_to(folder)) for x in folder.rglob("*") if not x.is_dir()]
-    for name in names:
+    for name in files_in(folder):
         source, place = folder / name, target / name
         place.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(source, BucketPath):

@@ -14,6 +14,7 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
 from jaxrl_llm.recipes import configure
 from jaxrl_llm.rollouts.compiler import RunCompiler
+from jaxrl_llm.run.folder import Folder
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.record import Record
@@ -123,13 +124,27 @@ class LaneCompiler(RunCompiler):
 
 
 class LaneRecord(Record):
-    """Keeps the metrics `[lanes, steps]` in one file, which is written with each checkpoint."""
+    """Keeps the metrics `[lanes, steps]` in one file, which is written with each checkpoint.
+
+    In a fork, they begin after the step `first`.
+    """
+
+    def __init__(
+        self, path: AnyPath | None, folder: Folder | None, progress: Progress, first: int = 0
+    ) -> None:
+        super().__init__(path, folder, progress)
+        self._first = first
+
+    def begin_after_first(self) -> None:
+        """Count the steps before a fork as done. The sweep keeps that checkpoint itself."""
+        self.step = self.saved_step = self._first
 
     def reopen_logs(self, path: AnyPath) -> None:
         if self.saved_step:
             self.progress.say(f"Resuming these lanes after step {self.saved_step}.")
             with np.load(io.BytesIO((path / "metrics.npz").read_bytes())) as saved:
-                self.parts = [{name: x[:, : self.saved_step] for name, x in saved.items()}]
+                count = self.saved_step - self._first
+                self.parts = [{name: x[:, :count] for name, x in saved.items()}]
 
     def before_checkpoint(self, path: AnyPath) -> None:
         if self.folder:

@@ -25,8 +25,10 @@ from jaxrl_llm.models import frozen
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run import checks, folder, identity
+from jaxrl_llm.run.forking import Fork
 from jaxrl_llm.run.lane_groups import Lane, LaneGroup
 from jaxrl_llm.run.loop import Timetable, loop
+from jaxrl_llm.run.stored import StoredJob
 from jaxrl_llm.settings import Devices, LaneLimits, values
 from jaxrl_llm.storage.formats import replace_file, writing
 from jaxrl_llm.storage.paths import AnyPath, Place
@@ -42,6 +44,7 @@ _CHECKPOINT_MINUTES = 1
 @dataclasses.dataclass
 class _Results:
     shape: tuple[int, ...]
+    fork: Mapping[str, Any] | None
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     params: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
 
@@ -58,7 +61,7 @@ class _Results:
 
     def runs(self, layout: Grid, policy: Policy) -> Runs:
         policies = {place: policy.replace(params=x) for place, x in self.params.items()}
-        return build(folder.plain(layout.axes), self.metrics, policies)
+        return build(folder.plain(layout.axes), self.metrics, policies, self.fork)
 
 
 def _width(program: LaneGroup, source: RolloutSource, budget: float, max_lanes: int | None) -> int:
@@ -103,16 +106,20 @@ def _chunks(lanes: list[Lane], width: int) -> Iterator[list[Lane]]:
 def _train(
     source: RolloutSource,
     lanes: list[Lane],
-    timetable: Timetable,
+    job: Job,
+    settings: Mapping[str, Any],
     path: AnyPath | None,
     files: folder.Folder | None,
 ) -> tuple[dict[str, np.ndarray], Any]:
     """Train one chunk. Returns metrics `[lanes, steps]` or `[lanes]`, and the parameters."""
     assert isinstance(source.compiler, LaneCompiler)
     source.compiler.load([lane.numbers for lane in lanes])
-    record = LaneRecord(path, files, source.compiler.progress)
-    state = record.resume(source.start([lane.seed for lane in lanes]), timetable.steps)
-    params = jax.tree.map(hosts.whole, loop(source, state, record, timetable).params)
+    record = LaneRecord(path, files, job.progress, job.fork.step if job.fork else 0)
+    state = record.resume(source.start([lane.seed for lane in lanes]), job.timetable.steps)
+    if job.fork and not record.step:
+        state = job.fork.state(source, state, settings, job.progress)
+        record.begin_after_first()
+    params = jax.tree.map(hosts.whole, loop(source, state, record, job.timetable).params)
 
     metrics = record.metrics()
     if record.held_out:
@@ -134,6 +141,7 @@ def sweep(
     steps: int,
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: int | Iterable[int] = 1,
+    fork: Place | None = None,
     teacher: Policy | None = None,
     micro_batch: int | None = None,
     max_lanes: int | None = None,
@@ -172,6 +180,9 @@ def sweep(
             a separately compiled program for each value, as different methods do. It may be None
             only if there are several methods. To vary the seed alone, give an axis with one value.
         seeds: The number of seeds, which then count from 0, or a list of the seeds themselves.
+        fork: A run's checkpoint, as `"RUN/checkpoints/STEP"`, whose whole state every lane goes on
+            from, as in `train`. Each seed draws another future, and the parent's own seed draws the
+            parent's. The metrics begin after that step.
         teacher: A frozen policy to distil from, which all lanes share. None means no teacher.
         micro_batch: How much of one lane is processed in one forward and backward pass, as in
             `train`. None chooses a size that suits the device.
@@ -206,6 +217,7 @@ def sweep(
         has_mesh=False,
         timetable=timetable_of(steps),
         out=out,
+        fork=fork,
         progress=progress,
     )
     return train_lanes(job, layout, limits, keep_policies)
@@ -242,9 +254,9 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
         label = "".join(f", {name}={x}" for name, x in folder.plain(program.label).items())
         for part, lanes in enumerate(chunks, 1):
             shown.say(f"Training {len(lanes)} lanes at once{label} ({part}/{len(chunks)})")
-            metrics, params = _train(
-                source, lanes, job.timetable, path and path / "lanes" / f"{number}-{part}", files
-            )
+            place = path and path / "lanes" / f"{number}-{part}"
+            own = folder.plain(config | identity.describe(program.example))
+            metrics, params = _train(source, lanes, job, own, place, files)
             results.add(lanes, metrics, params if keep_policies else None)
 
     widths = []
@@ -262,7 +274,7 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
         for each in described.values()
     ]
     config = job.described(config, {}, source)
-    results = _Results(layout.shape)
+    results = _Results(layout.shape, config.get("fork"))
 
     def store(runs: Runs) -> None:
         if files:
@@ -276,7 +288,11 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
             if path and files:
                 files.write_config(config)
                 widths = _widths_as_before(widths, path / "lanes")
+                if job.fork:
+                    job.fork.copied_into(path)
         widths = hosts.first(widths)
+        if path and job.fork:
+            job = dataclasses.replace(job, fork=Fork.of(None, StoredJob.at(path)))
         folder.keep_models(path, policy, job.teacher)
         source.load_rewards(None)
         try:
