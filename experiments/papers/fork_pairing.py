@@ -44,8 +44,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", seeds: int = 3, ste
     for first in range(0, steps, 4):
         spread = (np.sqrt(np.mean(x[:, first : first + 4] ** 2)) for x in (paired, unpaired))
         print(
-            "Steps {} to {}: a step's gap in reward has a root mean square of {:.3f} with one seed, "
-            "and {:.3f} with two.".format(first + 1, min(first + 4, steps), *spread)
+            "Steps {} to {}: a step's gap in reward has a root mean square of {:.3f} with one "
+            "seed, and {:.3f} with two.".format(first + 1, min(first + 4, steps), *spread)
         )
 
 

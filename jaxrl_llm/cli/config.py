@@ -70,15 +70,10 @@ def _of_parent(fork: str, flags: Common, command: str, own: Saved) -> Saved:
     from jaxrl_llm.run.forking import settings_folder
 
     folder = settings_folder(fork, own.get("out"))
-    require(
-        (folder / "config.json").is_file(),
-        f"{fork} is no run's checkpoint. Write --fork RUN/checkpoints/STEP.",
-    )
     saved = _for_command(_read(folder, own), flags, command, str(folder))
     before, now = (x.get("methods") or (x.get("method"),) for x in (saved, own))
-    if any(now) and {*now} != {
-        x or "grpo" for x in before
-    }:  # whose own settings may mean nothing now
+    # Another method may lack the parent's own settings, or mean something else by them.
+    if any(now) and not {*now} & {x or "grpo" for x in before}:
         saved["set"] = [text for text in saved.get("set", []) if _name_in(text) in SETTINGS]
     notes.say(f"{folder} gives: {_shown(hiding_judge_url(saved))}")
     return saved

@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.errors import require
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run import identity, migrations
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.stored import StoredJob
 from jaxrl_llm.step.state import REFERENCE, State
 from jaxrl_llm.storage.formats import (
+    CODE_SETTINGS,
     COMMIT_FILE,
     PARENT,
     checkpoint_step,
@@ -53,7 +54,15 @@ def has_own_state(out: AnyPath) -> bool:
 def settings_folder(named: Place, out: Place | None) -> AnyPath:
     """The folder whose settings a fork starts from: its parent's, until it has its own state."""
     is_begun = out and "fork" in StoredJob.at(out).settings and has_own_state(at(out))
-    return at(out) if out and is_begun else run_folder(named)
+    return at(out) if out and is_begun else _run_of(named)
+
+
+def _run_of(named: Place) -> AnyPath:
+    run = run_folder(named)
+    kind = StoredJob.at(run).settings.get("kind")
+    require(kind != "sweep", f"{named} is a sweep, and only a run can be forked.")
+    require(kind, f"There is no run's checkpoint at {named} to fork. Give RUN/checkpoints/STEP.")
+    return run
 
 
 def seed_of(named: Place | None, out: Place | None) -> int:
@@ -82,6 +91,10 @@ class Fork:
         """The fork that is `named`, or that the job's own folder holds already."""
         before = stored.settings.get("fork")
         if not (before and stored.path and has_own_state(stored.path)):
+            require(
+                not (named and stored.has_steps and not before),
+                f"{stored.path} holds results that are no fork. Choose a new folder for out.",
+            )
             return cls._found(named) if named else None
         name, copy = stored.settings["forked_from"], StoredJob.at(stored.path / PARENT)
         own = cls(name, before["step"], before["state"], copy if copy.path else None)
@@ -95,15 +108,13 @@ class Fork:
 
     @classmethod
     def _found(cls, named: Place) -> "Fork":
-        parent = StoredJob.at(run_folder(named))
-        if not (parent.path and parent.settings.get("kind") == "run"):
-            raise InputError(f"{named} is no run's checkpoint. Write RUN/checkpoints/STEP.")
-        step = checkpoint_step(named)
-        if step is None:
-            step = max(saved_steps(parent.path / "checkpoints"), default=0)
-        require(step, f"{named} has no trained state to fork. Write RUN/checkpoints/STEP.")
-        fingerprint = _saved(parent.path, step).fingerprint
-        return cls(str(at(named).resolve()), step, fingerprint, parent)
+        run, step = _run_of(named), checkpoint_step(named)
+        require(
+            step != 0, f"{named} is the model before any step, which needs no fork. Use --model."
+        )
+        step = step or max(saved_steps(run / "checkpoints"), default=0)
+        fingerprint = _saved(run, step).fingerprint
+        return cls(str(at(named).resolve()), step, fingerprint, StoredJob.at(run))
 
     @property
     def _folder(self) -> AnyPath:
@@ -150,11 +161,10 @@ class Fork:
         before, saved = read_settings(self._folder), _saved(self._folder, self.step)
         lanes = blank.step.shape
         parts = _by_name(jax.tree.map(lambda x: _of_one_lane(x, lanes), blank))
-        has_same_base = before.get("frozen_weights") == now.get("frozen_weights")
         require(
-            has_same_base and saved.holds(["params"], parts["params"]),
-            f"{self.name} trained another model, or with another LoRA rank. A fork takes the "
-            "policy that its parent started from.",
+            _has_same_start(before, now) and saved.holds(["params"], parts["params"]),
+            f"{self.name} started from another model, or has another LoRA rank. A fork takes the "
+            "policy that its parent started from. For a new reference, start a new run.",
         )
         kept = {
             name: x
@@ -174,11 +184,10 @@ class Fork:
         state = blank._replace(**_nested(_by_name(blank) | found))
         state = migrations.state_today(before, state)
 
-        changed = [] if lanes else identity.changes(before, {**now, "fork": before.get("fork")})
         progress.once(f"Going on from step {self.step} of {self.name}.")
         unused = [x for x in _stored_parts(saved) if x not in parts and x != "seed"]
         notes = {
-            "differs from its parent": changed,
+            "differs from its parent": _differences(before, now),
             "could not carry over, and starts afresh": [
                 _described(x) for x in parts if x not in kept
             ],
@@ -218,6 +227,27 @@ def _described(name: str) -> str:
     if name == f"own/{REFERENCE}":
         return "the moving reference"
     return _PARTS.get(name) or f"the value of {name.removeprefix('own/')}"
+
+
+def _has_same_start(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether the starting weights are the parent's, as far as their fingerprints can show.
+
+    That of the whole policy also covers some settings, and a small policy's copy of its task.
+    """
+    covered = ("temperature", "top_p", "stop") if "model" in now else ("data",)
+    can_tell = all(before.get(name) == now.get(name) for name in covered)
+    names = ["frozen_weights", "starting_policy"] if can_tell else ["frozen_weights"]
+    return all(before.get(name) == now.get(name) for name in names)
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How a fork differs from its parent. A sweep's swept settings go without saying."""
+    if now["kind"] == "run":
+        found = identity.changes(before, {**now, "fork": before.get("fork")})
+    else:
+        unsaid = {"kind", "axes", "methods", "fork", *CODE_SETTINGS, *now["axes"]} - {"method"}
+        found = identity.changes(before, {**before, **{k: now[k] for k in now.keys() - unsaid}})
+    return found + ["the rewards' code has changed"] * identity.rewards_were_edited(before, now)
 
 
 def _still_applies(name: str, part: Any, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -114,14 +114,19 @@ def test_another_method_is_told_what_it_cannot_take(tmp_path, capsys):
 
 def test_what_cannot_be_forked_is_refused(parent, tmp_path):
     for options, message in (
-        ({"fork": tmp_path}, "is no run's checkpoint"),
+        ({"fork": tmp_path}, "There is no run's checkpoint"),
         ({"fork": parent.out / "checkpoints/5"}, r"no checkpoint 5. It has the steps \[4, 8\]"),
         ({"fork": parent.out}, "must be above 8"),
-        ({"fork": parent.out / "checkpoints/4", "out": parent.out}, "fork was None"),
-        ({"fork": parent.out, "steps": 9, "task": tasks.questions(8)}, "trained another model"),
+        ({"fork": parent.out / "checkpoints/4", "out": parent.out}, "results that are no fork"),
+        (
+            {"fork": parent.out, "steps": 9, "task": tasks.questions(8)},
+            "started from another model",
+        ),
     ):
         with pytest.raises(InputError, match=message):
             run(**options)
+    with pytest.raises(InputError, match="the policy that its parent started from"):
+        train(stateful, parent.policy, TASK, steps=9, fork=parent.out, mesh=ONE)
 
 
 def test_each_lane_of_a_forked_sweep_is_that_fork(parent, tmp_path):
@@ -136,6 +141,18 @@ def test_each_lane_of_a_forked_sweep_is_that_fork(parent, tmp_path):
         assert_close(lane.values, single.metrics["grad_norm"][4:], 1e-4)
     result = compare(f"{tmp_path}:lr=0.05", f"{tmp_path}:lr=0.2")
     assert result.design == "2 seeds, paired; forks of one parent"
+
+
+def test_a_sweep_keeps_the_settings_of_its_parents_method_and_says_what_differs(tmp_path, capsys):
+    parent, out = tmp_path / "parent", tmp_path / "sweep"
+    start = "--task questions --set eps_high=0.4 --mesh data=1 --steps 2"
+    assert main(f"train grpo {start} --out {parent}".split()) == 0
+    assert main(f"sweep grpo rloo --fork {parent} --steps 3 --out {out}".split()) == 0
+    said = capsys.readouterr().err
+    assert "with rloo differs from its parent: method was 'grpo'" in said
+    assert "with grpo differs" not in said
+    assert main(f"train --fork {out} --steps 4".split()) == 2
+    assert "is a sweep" in capsys.readouterr().err
 
 
 def test_compare_pairs_forks_by_their_parents_on_their_own_steps(parent, tmp_path):
