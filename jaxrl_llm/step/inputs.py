@@ -5,7 +5,7 @@ from a stage of `learner.STAGES`, such as `add_teacher`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxrl_llm._stats import most_in_lanes
 from jaxrl_llm.advantages.tokenwise import by_token, graded
 from jaxrl_llm.method import rescores
 from jaxrl_llm.named_inputs import INPUTS
-from jaxrl_llm.policies import Policy, filters
+from jaxrl_llm.policies import LanguageModel, Policy, filters
 from jaxrl_llm.rollout import Rollout, Scores
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.metrics import Metrics
@@ -83,11 +83,14 @@ def reference_of(setup: Setup, state: State) -> Policy:
 
 def teacher_of(setup: Setup, state: State) -> Policy:
     """The run's teacher. Without one, a policy that is shown more than its prompt is its own."""
-    if setup.teacher is not None:
-        return setup.teacher
-    return (
-        reference_of(setup, state) if setup.method.teacher_is_reference else current(setup, state)
-    )
+    teacher, policy = setup.teacher, setup.policy
+    if teacher is None:
+        own = reference_of if setup.method.teacher_is_reference else current
+        return own(setup, state)
+    are_language_models = isinstance(teacher, LanguageModel) and isinstance(policy, LanguageModel)
+    if are_language_models and "teacher_logits" in setup.needs.inputs:
+        return teacher.replace(temperature=cast(LanguageModel, policy).temperature)
+    return teacher
 
 
 def frozen_models(setup: Setup, state: State) -> dict[str, Policy]:

@@ -120,3 +120,12 @@ def test_whole_distributions_are_distilled_on_the_datas_own_responses(model_fold
     first, last = np.asarray(runs.metrics["loss"])[:, 0, [0, -1]].T
     assert np.all(last < 0.7 * first)
     assert len(set(first.tolist())) == 3
+
+
+def test_a_teachers_logits_are_at_the_sampling_temperature():
+    teacher = tiny.language_model()
+    step = learner("distill", teacher.replace(temperature=0.5), teacher=teacher, divergence="jsd")
+    state = step.init()
+    _, metrics = step.update(state, step.sample(state, tiny.prompts([1, 2], [3])))
+    assert abs(metrics["loss"]) < 1e-6
+    assert abs(metrics["kl_teacher"]) < 1e-6
