@@ -33,10 +33,10 @@ def of_rollout(setup: Setup, rollout: Rollout) -> Metrics:
         advantages.total(rollout.rewards),
     )
     metrics = {
-        "length": lengths.mean(where=present),
-        "length_min": lengths.min(where=present, initial=lengths.max()),
+        "length": jnp.mean(lengths, where=present),
+        "length_min": jnp.min(lengths, where=present, initial=lengths.max()),
         "length_max": lengths.max(),
-        "truncated": 1 - rollout.finished.mean(where=present),
+        "truncated": 1 - jnp.mean(rollout.finished, where=present),
         "missing_rewards": (jnp.isnan(rollout.rewards) & present[..., None]).sum(),
     }
     if setup.mixture:

@@ -105,7 +105,7 @@ def test_every_number_of_a_method_can_be_traced(name):
     default = recipe()
     values = {key: getattr(default, key, None) for key in settings_of(recipe)}
     counts = {*COUNTS, "privileged", "max_window", "optimizer", "weights", "curriculum"}
-    counts.add("aggregation")  # a name
+    counts |= {"aggregation", "collect", "teacher_sees", "divergence"}  # names and a function
     numbers = [
         key
         for key, value in (values | default.hyperparameters).items()
