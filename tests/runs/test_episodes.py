@@ -469,7 +469,9 @@ def test_a_critic_gets_each_turns_reward_on_its_last_token(gamer, on_host):
     task = tasks.TextTask(rows, [], environment=Sevens, max_turn_tokens=4)
     run = train("bpco", gamer, task, steps=1, prompts=8, privileged=True, reward_max=3, **QUIET)
     (seven,), rollout = gamer.tokenizer.ids("7"), seen[0]
-    for tokens, mask, earned in zip(*(x[:, 0] for x in (*rollout[1:3], rollout[-1])), strict=True):
+    for tokens, mask, earned in zip(
+        *(x[:, 0] for x in (*rollout[1:3], rollout.token_rewards)), strict=True
+    ):
         starts, ends = np.flatnonzero(np.diff(np.int8(mask), prepend=0, append=0)).reshape(-1, 2).T
         assert earned[ends - 1].tolist() == [
             seven in tokens[slice(*x)] for x in zip(starts, ends, strict=True)
