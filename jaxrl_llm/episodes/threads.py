@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jaxrl_llm.rewards import waiting
 from jaxrl_llm.tasks.environments import TimedOut
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class OwnThread:
             weakref.finalize(self, self._calls.put, None)
         self._last = future = Future[T]()
         self._calls.put((future, function))
-        if not concurrent.futures.wait([future], seconds).done:
+        if not waiting.ends(future, seconds):
             raise TimedOut
         return future.result()
 

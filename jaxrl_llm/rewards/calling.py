@@ -215,7 +215,9 @@ def awaited(result: Any, seconds: float | None = None) -> Any:
     """The result of a user's function, which may be async. One is cancelled after `seconds`."""
     if not inspect.isawaitable(result):
         return result
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), _loop()).result()
+    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), _loop())
+    waiting.ends(future)
+    return future.result()
 
 
 def _rows(batch: Batch) -> str:

@@ -1,11 +1,14 @@
-"""Say which of the user's functions is holding things up."""
+"""Wait for a user's functions, and say which of them is holding things up."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from jaxrl_llm import notes
 from jaxrl_llm.errors import printable
@@ -50,3 +53,16 @@ def _remind() -> None:
         if late:
             name = printable(late[0].name) + f" and {len(late) - 1} more" * (len(late) > 1)
             notes.say(f"Waiting for {name}, {now - late[0].start:.0f} s so far ...", any_host=True)
+
+
+def ends(future: concurrent.futures.Future[Any], seconds: float | None = None) -> bool:
+    """Wait for a user's code on another thread, and say whether it ended within `seconds`.
+
+    A signal may reach any thread, and Python handles it only once the main one wakes. So this wakes
+    five times a second, or code that hangs could keep a run from being stopped.
+    """
+    end = time.monotonic() + (math.inf if seconds is None else seconds)
+    while not concurrent.futures.wait([future], min(end - time.monotonic(), 0.2)).done:
+        if time.monotonic() >= end:
+            return False
+    return True

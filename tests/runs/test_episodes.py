@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import itertools
 import json
-import os
 import random
 import runpy
 import signal
@@ -527,7 +526,8 @@ def test_a_game_is_learnt_and_survives_a_failing_environment_bit_for_bit(folder,
 
 @pytest.mark.parametrize("hangs", [None, "reset", "step"])
 def test_environments_are_closed_after_grading_and_when_sigterm_ends_a_hang(gamer, hangs):
-    opened, released = set(), threading.Event()
+    opened, released, gave_up = set(), threading.Event(), threading.Event()
+    hanging = itertools.count()
 
     class Session(Sevens):
         def reset(self, seed=None):
@@ -541,8 +541,11 @@ def test_environments_are_closed_after_grading_and_when_sigterm_ends_a_hang(game
 
         def _hang(self, method):
             if method == hangs and len(opened) > 2:
-                os.kill(os.getpid(), signal.SIGTERM)
-                released.wait()
+                if next(hanging) == 0:
+                    time.sleep(0.1)  # so that the main thread is waiting when this one is signalled
+                    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+                if not released.wait(60):
+                    gave_up.set()
 
         def close(self):
             opened.remove(self)
@@ -560,6 +563,7 @@ def test_environments_are_closed_after_grading_and_when_sigterm_ends_a_hang(game
         assert run.metrics["monitor/is_open"] == 1
     released.set()
     assert not opened
+    assert not gave_up.is_set()
 
 
 def test_a_run_and_an_evaluation_warn_of_a_broken_tool_and_replay_for_a_reward(policy, capsys):
