@@ -114,7 +114,9 @@ def plain(logits, teacher_logits, sampler_logp, rollout):
 @jax.value_and_grad
 def plain_loss(params, shares, rollout, sampler_logp):
     logits = REFERENCE.replace(params=params).token_logits(rollout)
-    values = plain(logits, TEACHER.token_logits(rollout), sampler_logp, rollout)
+    values = plain(
+        logits, TEACHER.replace(temperature=0.8).token_logits(rollout), sampler_logp, rollout
+    )
     total = sum(share * values[name] for share, name in zip(shares, NAMES, strict=True))
     return (total * rollout.mask).sum() / rollout.mask.sum()
 
