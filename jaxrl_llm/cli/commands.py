@@ -5,15 +5,13 @@ import datetime
 from collections.abc import Sequence
 from functools import partial
 
-import jax
-
-import jaxrl_llm
 from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.cli import config, inputs, kept_models, values
 from jaxrl_llm.cli.flags import Common, PlanCommand, Sweep, Train
-from jaxrl_llm.cli.named_models import NamedModels, model_options
+from jaxrl_llm.cli.named_models import NamedModels
+from jaxrl_llm.cli.plan import plan
 from jaxrl_llm.data import source_names
-from jaxrl_llm.errors import require, require_counts
+from jaxrl_llm.errors import require_counts
 from jaxrl_llm.jobs.prepare import prepare
 from jaxrl_llm.jobs.train import train_run
 from jaxrl_llm.run import folder
@@ -73,57 +71,9 @@ def train(flags: Train, stored: StoredJob, inherited: Sequence[str]) -> None:
     notes.say(f"Done. The report is {out / 'report.html'}")
 
 
-def plan(flags: PlanCommand) -> int:
-    """The exit status is 1 if the set-up that was given, or else every one tried, does not fit."""
-    require(flags.task in (None, "arithmetic"), "A plan is for a language model. Remove --task.")
-    require(
-        flags.sampler_devices is None,
-        "A plan is for devices that both sample and train. Remove --sampler-devices, and give the "
-        "--topology of those that train.",
-    )
-    options = model_options(flags)
-    sizes = {
-        name: options.pop(name)
-        for name in ("max_prompt_tokens", "max_new_tokens", "lora_rank")
-        if name in options
-    }
-    options = {name: x for name, x in options.items() if name not in ("lora_alpha", "stop")}
-    jax.config.update("jax_platforms", "cpu")  # the process only plans, so it claims no device
-    jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what has no device
-    tried = jaxrl_llm.plan(
-        inputs.method(flags),
-        flags.model,
-        flags.topology,
-        mesh=values.mesh(flags.mesh),
-        micro_batch=flags.micro_batch,
-        sample_batch=flags.sample_batch,
-        rewards=len(flags.reward) or 1,
-        teacher=flags.teacher,
-        policy_options=options,
-        mean_prompt_tokens=flags.mean_prompt_tokens,
-        mean_new_tokens=flags.mean_new_tokens,
-        length_spread=flags.length_spread,
-        steps=flags.steps,
-        compile=flags.compile,
-        **sizes,
-    )
-    print(*tried, sep="\n", end="\n" * bool(tried))
-    if not tried:
-        print(f"No mesh of {flags.topology} divides the prompts and the model. Change --prompts.")
-        return 1
-    if not tried[-1].fits:
-        lora = "" if sizes.get("lora_rank") else ", --lora-rank"
-        print(f"Found nothing that fits {flags.topology}. Use more chips{lora} or shorter lengths.")
-        return 1
-    print(f"Train with: {str(tried[-1]).splitlines()[0]}")
-    return int(bool(flags.mesh) and not tried[0].fits)
-
-
 def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
     common = inputs.method_settings(flags)
-    axes = values.assignments("--grid", [text for given in flags.grid for text in given])
-    grid = {name: values.literals(text) for name, text in axes.items()}
-    require("method" not in grid, "To compare methods, list them: jaxrl-llm sweep grpo bnpo ...")
+    grid = values.grid(flags.grid)
     names = [name for given in flags.methods for name in given.split(",")]
     require_counts(max_lanes=flags.max_lanes)
     with values.blaming(names):
@@ -139,7 +89,11 @@ def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
         layout.programs(),
         NamedModels(flags, task, inherited),
         task,
-        Devices(micro_batch=flags.micro_batch),
+        Devices(
+            mesh=values.mesh(flags.mesh),
+            micro_batch=flags.micro_batch,
+            sample_batch=flags.sample_batch,
+        ),
         has_mesh=False,
         timetable=timetable_of(inputs.steps(flags, task)),
         out=out,

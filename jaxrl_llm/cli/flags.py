@@ -101,7 +101,7 @@ class Train(Common, Schedule, Launch):
 
 @command()
 @dataclass(frozen=True, kw_only=True)
-class PlanCommand(Train):
+class PlanCommand(Train, LaneLimits):
     """Find a command's memory and time on TPUs or GPUs, with none present, and a set-up for it.
 
     Example: jaxrl-llm plan --preset bnpo-1.5b --topology h100:8
@@ -118,9 +118,13 @@ class PlanCommand(Train):
     """The standard deviation of the log of a response's length. With 0 all have the mean."""
     compile: bool = True
     """Take the memory from the chips' compiler, if it is installed. An estimate takes seconds."""
+    grid: list[list[str]] = setting([], metavar="NAME=A,B,...")
+    """Plan a sweep of this method, with these axes."""
+    seeds: int = 1
+    """Plan a sweep with this many seeds for each setting."""
 
 
-@command(without=("mesh", "sample_batch", "sampler_devices"))
+@command(without=("sampler_devices",))
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Common, LaneLimits, Launch):
     """Train a grid of hyperparameters times seeds as one compiled program.

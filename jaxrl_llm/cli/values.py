@@ -129,6 +129,19 @@ def assignments(flag: str, texts: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
+def grid(given: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """The axes of every --grid, as Python takes them. METHOD:NAME is an axis of one method."""
+    axes: dict[str, Any] = {}
+    for name, text in assignments("--grid", [text for texts in given for text in texts]).items():
+        *method, axis = name.split(":")
+        require(axis != "method", "To compare methods, list them: jaxrl-llm sweep grpo bnpo ...")
+        require(axis != "seed", "Give the number of seeds with --seeds.")
+        own = axes.setdefault(method[-1], {}) if method else axes
+        require(isinstance(own, dict) and axis not in own, f"--grid gives {name} twice. Keep one.")
+        own[axis] = literals(text)
+    return axes
+
+
 def mesh(text: str | None) -> dict[str, int] | None:
     """Axis sizes, written as `data=2,fsdp=4`."""
     if text is None:

@@ -228,7 +228,10 @@ def exact_gradient(
     sizes = {name: x for name, x in (("prompts", prompts), ("group", group)) if name not in axes}
     layout = Grid.checked(method, axes, 1, sizes | settings)
     program, *others = layout.programs()
-    require(not others, "The grid of an exact gradient takes only numbers that can be traced.")
+    require(
+        not others and {*axes} == {*program.lanes[0].numbers},
+        "The grid of an exact gradient takes only numbers of the method that can be traced.",
+    )
     numbers = {name: jnp.float32([lane.numbers[name] for lane in program.lanes]) for name in axes}
     example = program.general
     require(
@@ -305,6 +308,6 @@ def exact_gradient(
         grads = np.asarray(every(numbers, ids[chunk], members[chunk]), np.float64)
         share = weights[chunk] * (part == chunk)
         mean, square = mean + share @ grads, square + (grads**2).sum(-1) @ share
-    shape = layout.shape[:-1] if grid else ()
+    shape = [len(layout.axes[name]) for name in axes] if grid else ()
     variance = np.maximum(square - (mean**2).sum(-1), 0)
     return ExactGradient(mean.reshape(*shape, -1), variance.reshape(shape), true)

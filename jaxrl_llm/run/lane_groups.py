@@ -1,6 +1,7 @@
 """A lane is one run of a method. Lanes that compile together form a group."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,10 @@ def recipe_of(method: Recipe | str) -> Recipe:
 
 
 class Lane(NamedTuple):
-    place: tuple[int, ...]  # along every axis, the seed last
-    numbers: dict[str, Any]  # each a number, or a list of them
+    place: dict[str, Any]  # its label on each of its axes, as JSON holds it, with the seed last
+    numbers: dict[str, Any]  # of the method, each a number or a list of them
     seed: int
+    temperature: float | None = None  # if that is swept
 
 
 class LaneGroup(NamedTuple):
@@ -30,13 +32,20 @@ class LaneGroup(NamedTuple):
     recipe: Recipe
     fixed: dict[str, Any]
     lanes: list[Lane]
+    name: str = ""  # of its method, among those of a sweep
+    adapters: Mapping[str, Any] = MappingProxyType({})  # any swept `lora_rank` and `lora_alpha`
 
     @classmethod
     def of_one(
         cls, method: Recipe | str, settings: Mapping[str, Any], seed: int = 0
     ) -> "LaneGroup":
         """A run, which is a sweep of one lane."""
-        return cls({}, configure(recipe_of(method), **settings), {}, [Lane((), {}, seed)])
+        return cls({}, configure(recipe_of(method), **settings), {}, [Lane({}, {}, seed)])
+
+    def with_adapters(self, policy: Any) -> Any:
+        """`policy`, with this group's LoRA adapters if their rank is swept."""
+        rank = self.adapters.get("lora_rank")
+        return policy.with_lora(rank, self.adapters.get("lora_alpha")) if rank else policy
 
     @property
     def example(self) -> Method:

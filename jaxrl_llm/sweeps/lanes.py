@@ -1,7 +1,6 @@
-"""A run's compiler and record, for many lanes at once. Arrays gain a first axis of lanes."""
+"""A run's compiler, for many lanes at once. Arrays gain a first axis of lanes."""
 
-import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,17 +11,31 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
+from jaxrl_llm.policies import LanguageModel
 from jaxrl_llm.recipes import configure
 from jaxrl_llm.rollouts.compiler import RunCompiler
-from jaxrl_llm.run.folder import Folder
-from jaxrl_llm.run.lane_groups import LaneGroup
+from jaxrl_llm.run.lane_groups import Lane, LaneGroup
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.run.record import Record
 from jaxrl_llm.sampling import generate
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
-from jaxrl_llm.storage.formats import replace_file, writing
-from jaxrl_llm.storage.paths import AnyPath
+
+_TEMPERATURE = "policy.temperature"  # a name that no method's parameter can have
+
+
+def swept_numbers(lane: Lane) -> dict[str, Any]:
+    """All the numbers that a lane's program takes as arguments."""
+    return lane.numbers | ({} if lane.temperature is None else {_TEMPERATURE: lane.temperature})
+
+
+def _at_temperature(setup: Setup, temperature: Any) -> Setup:
+    """The setup with a lane's temperature, at which a teacher is scored too."""
+    if temperature is None:
+        return setup
+    teacher = setup.teacher
+    if isinstance(teacher, LanguageModel):
+        teacher = teacher.replace(temperature=temperature)
+    return setup.replace(policy=setup.policy.replace(temperature=temperature), teacher=teacher)
 
 
 def _mesh(width: int) -> Mesh:
@@ -51,13 +64,14 @@ class LaneCompiler(RunCompiler):
         self._methods: dict[tuple[int, ...], Method] = {}
         self._mesh = _mesh(width or hosts.count())
 
-    def load(self, lanes: Sequence[Mapping[str, float]]) -> None:
+    def load(self, lanes: Sequence[Lane]) -> None:
         """Set each lane's swept numbers. With the same number of lanes, nothing recompiles."""
-        self.swept = {name: np.array([x[name] for x in lanes], np.float32) for name in lanes[0]}
+        each = [swept_numbers(lane) for lane in lanes]
+        self.swept = {name: np.array([x[name] for x in each], np.float32) for name in each[0]}
         self.swept = self._spread(self.swept)
-        distinct = {repr(lane): lane for lane in lanes}  # the seeds of a setting share its method
-        built = {key: self._build(**lane) for key, lane in distinct.items()}
-        self._methods = {(i,): built[repr(lane)] for i, lane in enumerate(lanes)}
+        distinct = {repr(x.numbers): x.numbers for x in lanes}  # a setting's seeds share its method
+        built = {key: self._build(**numbers) for key, numbers in distinct.items()}
+        self._methods = {(i,): built[repr(lane.numbers)] for i, lane in enumerate(lanes)}
 
     def methods(self) -> dict[tuple[int, ...], Method]:
         return self._methods
@@ -103,7 +117,9 @@ class LaneCompiler(RunCompiler):
     def vmapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def lanes(swept: Any, setup: Setup, *args: Any) -> Any:
             def lane(numbers: Any, *args: Any) -> Any:
-                return function(setup.replace(method=self._build(**numbers)), *args)
+                own = {name: x for name, x in numbers.items() if name != _TEMPERATURE}
+                models = _at_temperature(setup, numbers.get(_TEMPERATURE))
+                return function(models.replace(method=self._build(**own)), *args)
 
             return jax.vmap(lane)(swept, *args)
 
@@ -121,35 +137,3 @@ class LaneCompiler(RunCompiler):
             )(swept, setup, *args)
 
         return spread
-
-
-class LaneRecord(Record):
-    """Keeps the metrics `[lanes, steps]` in one file, which is written with each checkpoint.
-
-    In a fork, they begin after the step `first`.
-    """
-
-    def __init__(
-        self, path: AnyPath | None, folder: Folder | None, progress: Progress, first: int = 0
-    ) -> None:
-        super().__init__(path, folder, progress)
-        self._first = first
-
-    def begin_after_first(self) -> None:
-        """Count the steps before a fork as done. The sweep keeps that checkpoint itself."""
-        self.step = self.saved_step = self._first
-
-    def reopen_logs(self, path: AnyPath) -> None:
-        if self.saved_step:
-            self.progress.say(f"Resuming these lanes after step {self.saved_step}.")
-            with np.load(io.BytesIO((path / "metrics.npz").read_bytes())) as saved:
-                count = self.saved_step - self._first
-                self.parts = [{name: x[:, :count] for name, x in saved.items()}]
-
-    def before_checkpoint(self, path: AnyPath) -> None:
-        if self.folder:
-            self.folder.output.require_held()
-            np.savez(buffer := io.BytesIO(), **self.metrics())
-            with writing(path):
-                path.mkdir(parents=True, exist_ok=True)
-            replace_file(path / "metrics.npz", buffer.getvalue())

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -34,7 +33,9 @@ from jaxrl_llm.storage.formats import replace_file, writing
 from jaxrl_llm.storage.paths import AnyPath, Place
 from jaxrl_llm.sweeps import memory
 from jaxrl_llm.sweeps.grid import Grid, Recipes
-from jaxrl_llm.sweeps.lanes import LaneCompiler, LaneRecord
+from jaxrl_llm.sweeps.lanes import LaneCompiler
+from jaxrl_llm.sweeps.record import LaneRecord
+from jaxrl_llm.sweeps.widths import width_of
 from jaxrl_llm.tasks import DeviceTask, TextTask
 
 _BYTES_PER_STEP = 64 * 4  # room for a lane's metrics
@@ -43,49 +44,26 @@ _CHECKPOINT_MINUTES = 1
 
 @dataclasses.dataclass
 class _Results:
-    shape: tuple[int, ...]
+    axes: dict[str, list[Any]]
     fork: Mapping[str, Any] | None
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     params: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
 
     def add(self, lanes: list[Lane], metrics: Mapping[str, np.ndarray], params: Any) -> None:
         """Store metrics `[lanes, ...]`. One that a method does not log stays NaN in its lanes."""
-        places = tuple(np.transpose([lane.place for lane in lanes]))
+        index = [tuple(x.index(lane.place[k]) for k, x in self.axes.items()) for lane in lanes]
+        places, shape = tuple(np.transpose(index)), tuple(map(len, self.axes.values()))
         for name, by_lane in metrics.items():
             if name not in self.metrics:
-                self.metrics[name] = np.full(self.shape + by_lane.shape[1:], np.nan, np.float32)
+                self.metrics[name] = np.full(shape + by_lane.shape[1:], np.nan, np.float32)
             self.metrics[name][places] = by_lane
         if params is not None:
-            for i, lane in enumerate(lanes):
-                self.params[lane.place] = jax.tree.map(itemgetter(i), params)
+            for i, place in enumerate(index):
+                self.params[place] = jax.tree.map(itemgetter(i), params)
 
     def runs(self, layout: Grid, policy: Policy) -> Runs:
         policies = {place: policy.replace(params=x) for place, x in self.params.items()}
         return build(folder.plain(layout.axes), self.metrics, policies, self.fork)
-
-
-def _width(program: LaneGroup, source: RolloutSource, budget: float, max_lanes: int | None) -> int:
-    """Choose how many of a program's lanes to train at once, in equal chunks that fit in memory."""
-    count = len(program.lanes)
-    each, shared = memory.lane_bytes(source, program.lanes[0].numbers), bytes_of(source.setup)
-    fitting = int((budget - 2 * shared) // each)  # the sampler copies the weights
-    require(
-        fitting >= 1,
-        f"One lane needs about {(each + 2 * shared) / 1e9:.3g} GB and a device can spare "
-        f"{budget / 1e9:.3g} GB. Use LoRA (lora_rank), a smaller micro_batch, group or length, or "
-        "raise memory_gb: the estimate errs on the high side.",
-    )
-    require(
-        (max_lanes or math.inf) >= hosts.count(),
-        f"Each of the {hosts.count()} hosts needs a lane, so max_lanes must be at least that.",
-    )
-    most = min(
-        math.ceil(count / hosts.count()), (max_lanes or count * hosts.count()) // hosts.count()
-    )
-    devices = hosts.count() * min(jax.local_device_count(), most)
-    per_device = min(fitting, (max_lanes or math.inf) // devices)
-    chunks = math.ceil(count / (devices * min(per_device, count)))
-    return devices * math.ceil(count / (chunks * devices))
 
 
 def _widths_as_before(widths: list[int], path: AnyPath) -> list[int]:
@@ -113,7 +91,7 @@ def _train(
 ) -> tuple[dict[str, np.ndarray], Any]:
     """Train one chunk. Returns metrics `[lanes, steps]` or `[lanes]`, and the parameters."""
     assert isinstance(source.compiler, LaneCompiler)
-    source.compiler.load([lane.numbers for lane in lanes])
+    source.compiler.load(lanes)
     record = LaneRecord(path, files, job.progress, job.fork.step if job.fork else 0)
     state = record.resume(source.start([lane.seed for lane in lanes]), job.timetable.steps)
     if job.fork and not record.step:
@@ -144,6 +122,8 @@ def sweep(
     fork: Place | None = None,
     teacher: Policy | None = None,
     micro_batch: int | None = None,
+    sample_batch: int | None = None,
+    mesh: Mapping[str, int] | None = None,
     max_lanes: int | None = None,
     memory_gb: float | None = None,
     keep_policies: bool = True,
@@ -213,7 +193,7 @@ def sweep(
         layout.programs(),
         LoadedModels(policy, teacher),
         task,
-        Devices(micro_batch=micro_batch),
+        Devices(mesh=mesh, micro_batch=micro_batch, sample_batch=sample_batch),
         has_mesh=False,
         timetable=timetable_of(steps),
         out=out,
@@ -228,7 +208,7 @@ def timetable_of(steps: int) -> Timetable:
 
 
 def _require_room(layout: Grid, policy: Policy, steps: int, keep_policies: bool) -> None:
-    count = math.prod(layout.shape)
+    count = layout.size
     trained = jax.eval_shape(frozen.thawed, policy.params)
     kept = count * (steps * _BYTES_PER_STEP + keep_policies * bytes_of(trained))
     require(
@@ -242,7 +222,6 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
     """Train a job's groups of lanes one after another, each in as few chunks as fit in memory."""
     programs, policy, steps, shown = job.groups, job.given_policy, job.timetable.steps, job.progress
     _require_room(layout, policy, steps, keep_policies)
-    budget = memory.device_bytes() if limits.memory_gb is None else limits.memory_gb * 1e9
 
     def source_of(program: LaneGroup, width: int | None = None) -> RolloutSource:
         return job.source(program, partial(LaneCompiler, program=program, width=width))
@@ -263,7 +242,7 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
     for program in programs:
         source = source_of(program)
         with hosts.together():
-            width = _width(program, source, budget, limits.max_lanes)
+            width = width_of(program, source, limits)
         widths.append(min(hosts.gather(width)))
     config: dict[str, Any] = {"kind": "sweep", "axes": layout.axes, "sweep_steps": steps}
     described = {
@@ -274,7 +253,7 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
         for each in described.values()
     ]
     config = job.described(config, {}, source)
-    results = _Results(layout.shape, config.get("fork"))
+    results = _Results(layout.axes, config.get("fork"))
 
     def store(runs: Runs) -> None:
         if files:
@@ -294,7 +273,7 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
         if path and job.fork:
             job = dataclasses.replace(job, fork=Fork.of(None, StoredJob.at(path)))
         folder.keep_models(path, policy, job.teacher)
-        source.load_rewards(None)
+        source.load_rewards(job.sizes.mesh)
         try:
             for number, (program, width) in enumerate(zip(programs, widths, strict=True), 1):
                 train_program(number, program, width)
@@ -306,7 +285,7 @@ def train_lanes(job: Job, layout: Grid, limits: LaneLimits, keep_policies: bool)
             raise
         runs = results.runs(layout, policy)
         if diverged := int(runs.diverged.sum()):
-            count = math.prod(layout.shape)
+            count = layout.size
             shown.say(f"Warning: {diverged} of {count} lanes diverged. The table marks them.")
         with hosts.together():
             store(runs)
