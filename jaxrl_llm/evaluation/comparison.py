@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import intervals
 from jaxrl_llm.evaluation.scores import WHOLE
+from jaxrl_llm.evaluation.sequential import LOOKS, Rule, is_within, last_look
 from jaxrl_llm.evaluation.sides import COMPARABLE, Result, Side, read
 from jaxrl_llm.storage.formats import differing
 
@@ -28,6 +29,7 @@ class Comparison:
         notes: Sentences on what was left out, and on variation that the interval does not cover.
         settings: The training settings in which the sides differ, each as `(A's value, B's value)`.
             It is empty if the training of either side is unknown.
+        margin: The gap that is too small to matter, if `decide` was given one.
     """
 
     metric: str
@@ -39,15 +41,21 @@ class Comparison:
     design: str
     notes: tuple[str, ...]
     settings: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict, hash=False)
+    margin: float | None = None
 
     @property
     def verdict(self) -> str:
         """The conclusion in words: `"B is higher"`, `"A is higher"` or `"No clear difference"`.
 
-        There is no clear difference if the 95% interval includes zero.
+        There is no clear difference if the 95% interval includes zero. If it also lies within the
+        margin, the verdict is `"The gap is smaller than the margin"`.
         """
         low, high = self.interval
-        return "B is higher" if low > 0 else "A is higher" if high < 0 else "No clear difference"
+        if low > 0 or high < 0:
+            return "B is higher" if low > 0 else "A is higher"
+        if is_within(low, high, self.margin):
+            return "The gap is smaller than the margin"
+        return "No clear difference"
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -57,6 +65,12 @@ class Comparison:
             f"Verdict: {self.verdict}.",
             f"Smallest detectable gap: {self.detectable:.3g} (found four times in five)",
         ]
+        if self.margin:
+            is_small = is_within(low, high, self.margin)
+            found = "is smaller" if is_small else "may be that large"
+            if low >= self.margin or high <= -self.margin:
+                found = "is larger"
+            lines.insert(3, f"Margin: {self.margin:g}, and the gap {found}")
         if self.settings:
             lines.append("They were trained with different settings:")
         for name, values in self.settings.items():
@@ -131,6 +145,16 @@ def _partners(a: list[Result], b: list[Result], key: str) -> list[Result]:
     return []
 
 
+def _rule(results: list[Result]) -> Rule | None:
+    """The rule by which `decide` added seeds, if it added any of these."""
+    return next((Rule(**x.training["rule"]) for x in results if "rule" in x.training), None)
+
+
+def _as_last_looked_at(side: list[Result], count: int) -> list[Result]:
+    """The results of a side's first `count` seeds, in the order in which they were added."""
+    return sorted(side, key=lambda x: x.seed or 0)[:count]
+
+
 def compare(
     a: Side, b: Side, metric: str | None = None, *, shared_only: bool = False
 ) -> Comparison:
@@ -146,6 +170,9 @@ def compare(
     Each side holds one result for each seed. The sides are paired by problem, and also by seed if
     both have the same seeds. Forks are paired by their parent too. With only one result on each
     side, the interval covers the choice of problems and says nothing about other training seeds.
+
+    The seeds that `decide` added get its wider interval, which allows for its repeated looks, and
+    by default its metric. So the verdict on its folder is the one that it gave.
 
     Args:
         a: The first side. It may be an `Evaluation`, a `Runs` in which only the seed varies, the
@@ -168,6 +195,19 @@ def compare(
             side.
     """
     first, second = read(a), read(b)
+    rule, fewest = _rule(first + second), min(len(first), len(second))
+    left_out = 0
+    if rule and fewest > 1:
+        look, metric = last_look(fewest), metric or rule.metric
+        require(
+            look,
+            f"These seeds were added by --decide, which needs {LOOKS[0]} on each side for a "
+            f"verdict, and one side has {fewest}. Repeat its command, and compare all its seeds.",
+        )
+        left_out = len(first) + len(second) - 2 * look
+        first, second = _as_last_looked_at(first, look), _as_last_looked_at(second, look)
+    else:
+        rule = None  # one lane has no interval over seeds to widen
     partners = _partners(first, second, "draw") or _partners(first, second, "seed")
     paired, second = bool(partners), partners or second
     names, notes = _names(first, second, metric), _cautions("A", first) + _cautions("B", second)
@@ -196,15 +236,26 @@ def compare(
         notes.append(
             "This is the difference after that checkpoint. Other parents may give another."
         )
+    interval, detectable, margin = estimate.interval, estimate.detectable, None
+    if rule:
+        low, high = rule.interval(*estimate)
+        interval = float(low), float(high)
+        detectable = float(rule.detectable(estimate.error, estimate.freedom))
+        margin = rule.margin if metric == rule.metric else None
+        among = f" and for its {rule.methods} methods" if rule.methods > 2 else ""
+        notes.append(f"The interval is widened to allow for the looks of --decide{among}.")
+    if left_out:
+        notes.append(f"Left out {left_out} lanes that came after the last look of --decide.")
     trained = first[0].training, second[0].training  # empty for a model that no run trained
     return Comparison(
         " against ".join(dict.fromkeys(names)),
         float(x.mean()),
         float(y.mean()),
         estimate.mean,
-        estimate.interval,
-        estimate.detectable,
+        interval,
+        detectable,
         "; ".join(design),
         tuple(notes),
         differing(*trained) if all(trained) else {},
+        margin,
     )
