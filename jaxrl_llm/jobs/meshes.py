@@ -1,6 +1,7 @@
 """The mesh of a job that was given none: one that should fit, which is then printed."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxrl_llm.planning.programs import Step, prompt_without_data
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.rewards.calling import device_bytes
 from jaxrl_llm.run.choose_source import with_limits
+from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.sizes import Sizes, training_devices
@@ -81,6 +83,16 @@ def for_training(
     assert sizes.mesh is not None
     if chooses:
         _announce(setup._replace(mesh=dict(sizes.mesh.shape)), progress)
+    return sizes
+
+
+def for_lanes(
+    groups: Sequence[LaneGroup], models: Models, task: Any, devices: Devices, progress: Progress
+) -> Sizes:
+    """As `for_training`, for a sweep. The mesh has all the parts, each with a lane's mesh."""
+    devices = dataclasses.replace(devices, mesh=devices.mesh or models.mesh)
+    for group in groups:
+        sizes = Sizes.in_parts(group.example.prompts, devices)
     return sizes
 
 

@@ -10,6 +10,7 @@ from jaxrl_llm.errors import require, require_seed
 from jaxrl_llm.jobs import meshes
 from jaxrl_llm.jobs.job import Blaming, Job
 from jaxrl_llm.jobs.models import Models
+from jaxrl_llm.models import layout
 from jaxrl_llm.run import checks, identity, migrations
 from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.dry_run import OwnInputs, dry_run
@@ -51,7 +52,8 @@ def prepare(
 
     Args:
         groups: The lanes to train. A run has one group of one lane.
-        has_mesh: Whether a step is spread over a mesh. If not, each lane has one device.
+        has_mesh: Whether one lane is spread over all the devices. If not, a job with a `timetable`
+            is a sweep, whose lanes each get a part of them.
         timetable: When to save, evaluate and stop. A learner or a plan has none, and no `out`.
         fork: Another run's checkpoint to go on from.
     """
@@ -76,12 +78,15 @@ def prepare(
         for group in groups:
             _check(group, task, models.has_teacher, devices)
     if timetable and devices.sample_batch:
-        sizes.sampler_calls(Needs.of(groups[0].fullest).prompts)
+        for group in groups:
+            sizes.sampler_calls(Needs.of(group.fullest).prompts)
 
     if has_mesh:
         (group,) = groups
         sizes = meshes.for_training(group.fullest, models, task, devices, shown)
-    policy, teacher = models.load(dict(sizes.mesh.shape) if sizes.mesh else None)
+    elif timetable:
+        sizes = meshes.for_lanes(groups, models, task, devices, shown)
+    policy, teacher = models.load(layout.without_parts(sizes.mesh.shape) if sizes.mesh else None)
     job = Job(groups, policy, policy, teacher, task, devices, sizes, shown, blaming=blaming)
     if timetable is None:
         return job

@@ -3,6 +3,9 @@
 The mesh has four axes. `data`, `fsdp` and `expert` all split the prompts. `fsdp` also splits the
 weights, `expert` a model's experts, and `tensor` each layer's heads and features. The functions
 that constrain an array's layout do nothing on a single device, so the model can always call them.
+
+A sweep's mesh has the axis `lanes` before these. It cuts the devices into parts, each of which has
+the four axes and trains some of the lanes. The model never sees that axis, since `vmap` adds it.
 """
 
 import math
@@ -24,6 +27,7 @@ from jaxrl_llm.models.config import Config, delta_of
 T = TypeVar("T")
 Bounds: TypeAlias = tuple[tuple[int | None, int | None], ...]  # a shard's, in each dimension
 AXES = ("data", "fsdp", "expert", "tensor")
+LANES = "lanes"
 BATCH = AXES[:3]  # the prompts are spread over all of these
 ROWS, HEADS = Spec(BATCH), Spec(BATCH, None, "tensor")  # [rows, ...] and [rows, N, heads, ...]
 _REPLICA = "replica"  # the name of `on_each_replica`'s vmap
@@ -111,6 +115,24 @@ def make_mesh(
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
+def in_parts(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
+    """A sweep's mesh: `devices` cut into parts with these axis sizes, along the axis `lanes`."""
+    check_mesh(sizes, len(devices), hosts=1)
+    parts = len(devices) // math.prod(sizes.values())
+    grid = make_mesh(without_parts({**sizes, LANES: parts}), devices).devices
+    names = LANES, *AXES
+    return Mesh(grid.reshape(parts, -1, *grid.shape[1:]), names, (AxisType.Auto,) * len(names))
+
+
+def without_parts(sizes: Mapping[str, int]) -> dict[str, int]:
+    """The sizes of a mesh on which weights that all lanes share lie as they do on a sweep's."""
+    return of_one_lane(sizes) | {"data": sizes.get(LANES, 1) * sizes.get("data", 1)}
+
+
+def of_one_lane(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {axis: sizes.get(axis, 1) for axis in AXES}
+
+
 def mesh_of(tree: Any) -> Mapping[str, int] | None:
     """The axis sizes of the mesh that the arrays of `tree` were loaded onto, if any."""
     arrays = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
@@ -180,6 +202,21 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map_with_path(lambda at, x: NamedSharding(mesh, _spec(at, x, mesh.shape)), tree)
 
 
+def lane_shardings(tree: Any, mesh: Mesh) -> Any:
+    """As `shardings`, for arrays with a first axis of lanes, which is spread over the parts.
+
+    If each part is one device, `mesh` need not have the other axes.
+    """
+
+    def place(path: Any, x: Any) -> NamedSharding:
+        if AXES[0] not in mesh.shape:
+            return NamedSharding(mesh, Spec(LANES))
+        one = jax.ShapeDtypeStruct(np.shape(x)[1:], np.float32)
+        return NamedSharding(mesh, Spec(LANES, *_spec(path, one, mesh.shape)))
+
+    return jax.tree.map_with_path(place, tree)
+
+
 def put(tree: T, places: Any) -> T:
     """Like `jax.device_put`, but also takes an array that each of several hosts has a copy of."""
 
@@ -216,9 +253,10 @@ def _in_replica() -> bool:
 def sizes() -> dict[str, int]:
     """The axis sizes of the mesh that is being traced for. It is empty on a single device."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.axis_names != AXES or mesh.size == 1:
+    own = of_one_lane(mesh.shape)
+    if mesh.axis_names[-len(AXES) :] != AXES or math.prod(own.values()) == 1:
         return {}
-    return dict(mesh.shape) | {"data": 1} if _in_replica() else dict(mesh.shape)
+    return own | {"data": 1} if _in_replica() else own
 
 
 def on_each_replica(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.errors import require, require_counts
 from jaxrl_llm.models import layout
+from jaxrl_llm.settings import Devices
 
 # The tokens in a micro-batch on one device, when micro_batch is not set.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1280, 8192
@@ -75,6 +76,7 @@ class Sizes:
     # Keep each group in one micro-batch, because a term of the loss compares its responses.
     whole_groups: bool = False
     target: Target | None = None  # if set, choose sizes for this device and not for those present
+    lanes: int = 1  # of a sweep, that share each device's memory
 
     def __post_init__(self) -> None:
         require_counts(micro_batch=self.micro_batch, sample_batch=self.sample_batch)
@@ -102,11 +104,23 @@ class Sizes:
         check_shares(prompts, sample_batch, grid.shape, hosts)
         return cls(micro_batch, sample_batch, grid)
 
+    @classmethod
+    def in_parts(cls, prompts: int, devices: Devices) -> "Sizes":
+        """As `on_devices`, for a sweep. `devices.mesh` is that of one lane, by default one device.
+
+        The devices that train are cut into as many such parts as there is room for.
+        """
+        require_counts(sample_batch=devices.sample_batch)
+        grid = layout.in_parts(devices.mesh or {}, training_devices(devices.sampler_devices))
+        check_shares(prompts, devices.sample_batch, layout.of_one_lane(grid.shape), hosts=1)
+        return cls(devices.micro_batch, devices.sample_batch, grid)
+
     def for_sampler(self, count: int) -> "Sizes":
         """These sizes, with a mesh of the last `count` devices, which only sample.
 
         That mesh has the training mesh's `expert` and `tensor` axes, and as much of its `fsdp` axis
-        as divides the devices. The remaining devices go to its `data` axis.
+        as divides the devices. The remaining devices go to its `data` axis, or in a sweep to further
+        parts.
         """
         assert self.mesh is not None
         split = {axis: self.mesh.shape[axis] for axis in ("expert", "tensor")}
@@ -114,9 +128,11 @@ class Sizes:
         require(
             count % each == 0,
             f"sampler_devices must be a multiple of {each}, the devices that hold one copy of the "
-            f"model under the mesh {layout.written(self.mesh.shape)}.",
+            f"model under the mesh {layout.written(layout.of_one_lane(self.mesh.shape))}.",
         )
         split["fsdp"] = math.gcd(count // each, self.mesh.shape["fsdp"])
+        if layout.LANES in self.mesh.shape:
+            return dataclasses.replace(self, mesh=layout.in_parts(split, jax.devices()[-count:]))
         split["data"] = count // math.prod(split.values())
         return dataclasses.replace(self, mesh=layout.make_mesh(split, jax.devices()[-count:]))
 
@@ -184,9 +200,9 @@ class Sizes:
 
     @property
     def device_bytes(self) -> float | None:
-        """The memory that a program may use on one device, or None if unreported, as on a CPU."""
+        """The memory that a lane may use on one device, or None if unreported, as on a CPU."""
         if self.target:
-            return self.target.bytes
+            return self.target.bytes / self.lanes
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         # Round down to whole GiB, so that hosts whose limits differ a little compile one program.
-        return limit and limit // 2**30 * 2**30
+        return limit and limit // 2**30 * 2**30 / self.lanes

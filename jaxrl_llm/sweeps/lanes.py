@@ -1,16 +1,19 @@
 """A run's compiler, for many lanes at once. Arrays gain a first axis of lanes."""
 
+import collections
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_llm import hosts
-from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method
+from jaxrl_llm.models import layout
 from jaxrl_llm.policies import LanguageModel
 from jaxrl_llm.recipes import configure
 from jaxrl_llm.rollouts.compiler import RunCompiler
@@ -21,6 +24,7 @@ from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 
 _TEMPERATURE = "policy.temperature"  # a name that no method's parameter can have
+_COPIES = "copies"  # a mesh axis over which nothing is spread
 
 
 def swept_numbers(lane: Lane) -> dict[str, Any]:
@@ -38,31 +42,52 @@ def _at_temperature(setup: Setup, temperature: Any) -> Setup:
     return setup.replace(policy=setup.policy.replace(temperature=temperature), teacher=teacher)
 
 
-def _mesh(width: int) -> Mesh:
-    """As many devices as can share `width` lanes equally, with the same number from each host."""
-    require(
-        width % hosts.count() == 0,
-        f"This sweep was started with {width} lanes at once, which {hosts.count()} hosts cannot "
-        "share equally. Resume it on as many hosts as before.",
-    )
-    each = width // hosts.count()
-    used = max(n for n in range(1, jax.local_device_count() + 1) if each % n == 0)
-    by_host = [[x for x in jax.devices() if x.process_index == i] for i in range(hosts.count())]
-    return Mesh(np.array([x for own in by_host for x in own[:used]]), "lanes")
+def _mesh(every: Mesh, width: int) -> Mesh:
+    """As many of the parts of `every` as can share `width` lanes equally.
+
+    Each host must take part. If the lanes are too few for that, several parts train the same ones.
+    """
+    parts = every.devices
+    by_host = collections.defaultdict(list)
+    for part in parts:
+        by_host[frozenset(x.process_index for x in part.flat)].append(part)
+    each, spare = divmod(width, len(by_host))
+    if spare or len(set(map(len, by_host.values()))) > 1:
+        used = math.gcd(width, len(parts))
+        grid, names = parts.reshape(used, -1, *parts.shape[1:]), (layout.LANES, _COPIES)
+    else:
+        used = max(n for n in range(1, len(parts) // len(by_host) + 1) if each % n == 0)
+        grid, names = np.array([x for own in by_host.values() for x in own[:used]]), (layout.LANES,)
+    if parts[0].size == 1:
+        return Mesh(grid.reshape(grid.shape[: len(names)]), names)
+    return Mesh(grid, (*names, *layout.AXES), (AxisType.Auto,) * grid.ndim)
 
 
 class LaneCompiler(RunCompiler):
-    """Builds each lane's method from its numbers inside a `vmap`, and spreads lanes on devices."""
+    """Builds each lane's method from its numbers inside a `vmap`, and spreads lanes on devices.
+
+    The mesh of `setup.sizes` has all the parts of the devices, as `layout.in_parts` makes it. The
+    models in `setup` are held once by each part, for all of its lanes. If a part is one device, it
+    runs its lanes without ever waiting for another. Larger parts run as one sharded program.
+    """
 
     progress: Progress
 
     def __init__(
         self, setup: Setup, progress: Progress, program: LaneGroup, width: int | None = None
     ) -> None:
-        super().__init__(setup, progress)
+        self.parts = setup.sizes.mesh or layout.in_parts({}, jax.devices())
+        self._program, self._width = program, width or self.parts.shape[layout.LANES]
+        self._mesh = _mesh(self.parts, self._width)
+        self._is_sharded = layout.AXES[0] in self._mesh.shape
+        sizes = dataclasses.replace(
+            setup.sizes,
+            mesh=self._mesh if self._is_sharded else None,
+            lanes=self._width // self._mesh.shape[layout.LANES],
+        )
+        super().__init__(setup.replace(sizes=sizes), progress)
         self._build = partial(configure, program.recipe, **program.fixed)
         self._methods: dict[tuple[int, ...], Method] = {}
-        self._mesh = _mesh(width or hosts.count())
 
     def load(self, lanes: Sequence[Lane]) -> None:
         """Set each lane's swept numbers. With the same number of lanes, nothing recompiles."""
@@ -78,7 +103,9 @@ class LaneCompiler(RunCompiler):
 
     def shardings(self, tree: Any) -> Any:
         shared = isinstance(tree, Setup)
-        return NamedSharding(self._mesh, PartitionSpec() if shared else PartitionSpec("lanes"))
+        if self._is_sharded:
+            return (layout.shardings if shared else layout.lane_shardings)(tree, self._mesh)
+        return NamedSharding(self._mesh, PartitionSpec() if shared else PartitionSpec(layout.LANES))
 
     def __call__(
         self, name: str, function: Callable[..., Any], *args: Any, donate: bool = False
@@ -97,14 +124,13 @@ class LaneCompiler(RunCompiler):
 
     def _spread(self, tree: Any) -> Any:
         """Give each device its lanes of the arrays in `tree`."""
-        place = self.shardings(None)
 
-        def spread(x: Any) -> Any:
+        def spread(x: Any, place: NamedSharding) -> Any:
             if isinstance(x, jax.Array):
                 return jax.device_put(x, place)
             return jax.make_array_from_callback(x.shape, place, x.__getitem__)
 
-        return jax.tree.map(spread, tree)
+        return jax.tree.map(spread, tree, layout.lane_shardings(tree, self._mesh))
 
     def _readable(self, result: Any) -> Any:
         if isinstance(result, generate.SamplerState):
@@ -112,7 +138,8 @@ class LaneCompiler(RunCompiler):
         if not isinstance(result, State):
             return hosts.whole(result)
         counters = {name: getattr(result, name) for name in ("seed", "step", "position")}
-        return result._replace(**jax.device_put(counters, self.shardings(self.setup)))
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        return result._replace(**jax.device_put(counters, everywhere))
 
     def vmapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def lanes(swept: Any, setup: Setup, *args: Any) -> Any:
@@ -121,13 +148,18 @@ class LaneCompiler(RunCompiler):
                 models = _at_temperature(setup, numbers.get(_TEMPERATURE))
                 return function(models.replace(method=self._build(**own)), *args)
 
-            return jax.vmap(lane)(swept, *args)
+            with self.tracing(setup):
+                spread_over = layout.LANES if setup.sizes.mesh else None
+                return jax.vmap(lane, spmd_axis_name=spread_over)(swept, *args)
 
         return lanes
 
     def program(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._is_sharded:
+            return self.vmapped(function)
+
         def spread(swept: Any, setup: Setup, *args: Any) -> Any:
-            own = PartitionSpec("lanes")
+            own = PartitionSpec(layout.LANES)
             return jax.shard_map(
                 self.vmapped(function),
                 mesh=self._mesh,

@@ -1,5 +1,6 @@
 """Estimate how many lanes fit in memory, without compiling anything."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -67,6 +68,7 @@ def lane_bytes(source: RolloutSource, numbers: dict[str, Any]) -> int:
 
     values = {name: np.zeros((_MANY, *np.shape(x)), np.float32) for name, x in numbers.items()}
     seeds = jax.ShapeDtypeStruct((_MANY,), jnp.uint32)
-    sampling = source.setup.replace(fixed_responses=False)
+    on_one_device = dataclasses.replace(source.setup.sizes, mesh=None)
+    sampling = source.setup.replace(fixed_responses=False, sizes=on_one_device)
     traced = jax.make_jaxpr(compiler.vmapped(one_step))(values, sampling, seeds)
     return _peak(traced.jaxpr) // _MANY

@@ -2,16 +2,15 @@
 
 import math
 
-import jax
-
 from jaxrl_llm import hosts
 from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.errors import require
+from jaxrl_llm.models import layout
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.settings import LaneLimits
 from jaxrl_llm.sweeps import memory
-from jaxrl_llm.sweeps.lanes import swept_numbers
+from jaxrl_llm.sweeps.lanes import LaneCompiler, swept_numbers
 
 
 def width_of(program: LaneGroup, source: RolloutSource, limits: LaneLimits) -> int:
@@ -33,10 +32,11 @@ def width_of(program: LaneGroup, source: RolloutSource, limits: LaneLimits) -> i
         (max_lanes or math.inf) >= hosts.count(),
         f"Each of the {hosts.count()} hosts needs a lane, so max_lanes must be at least that.",
     )
-    most = min(
-        math.ceil(count / hosts.count()), (max_lanes or count * hosts.count()) // hosts.count()
-    )
-    devices = hosts.count() * min(jax.local_device_count(), most)
-    per_device = min(fitting, (max_lanes or math.inf) // devices)
-    chunks = math.ceil(count / (devices * min(per_device, count)))
-    return devices * math.ceil(count / (chunks * devices))
+    assert isinstance(source.compiler, LaneCompiler)
+    parts = source.compiler.parts.shape[layout.LANES]
+    teams = min(parts, hosts.count())
+    most = min(math.ceil(count / teams), (max_lanes or count * teams) // teams)
+    used = teams * min(parts // teams, most)
+    per_part = min(fitting, (max_lanes or math.inf) // used)
+    chunks = math.ceil(count / (used * min(per_part, count)))
+    return used * math.ceil(count / (chunks * used))
