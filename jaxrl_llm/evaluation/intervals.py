@@ -2,13 +2,10 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -124,21 +121,3 @@ def at_equal_length(wins: np.ndarray, longer: np.ndarray) -> Controlled:
     low, rate, high = scipy.special.expit(fit[0] + np.array([-half, 0, half])).tolist()
     on_rate = rate * (1 - rate) * influence[: len(wins)]
     return Controlled(rate, (low, high), rate + len(wins) * (on_rate - on_rate.mean()))
-
-
-def over_seeds(values: "xr.DataArray", diverged: "xr.DataArray") -> "xr.Dataset":
-    """The `mean` over the `seed` axis, and Student's 95% interval from `low` to `high`.
-
-    A lane that has no value is left out, unless it `diverged`. Then the mean has no value either,
-    since that of the other lanes would flatter the setting. The interval needs two values.
-    """
-    import xarray as xr  # here, since a single run does without it
-
-    known = values.astype(float).where(np.isfinite(values))
-    count = known.count("seed")
-    is_whole = ~(known.isnull() & diverged).any("seed")
-    mean = known.sum("seed") / count.where((count > 0) & is_whole)
-    freedom = (count - 1).where(count > 1)
-    error = (((known - mean) ** 2).sum("seed") / freedom / count) ** 0.5
-    half = error * freedom.copy(data=scipy.stats.t.ppf(0.975, freedom))
-    return xr.Dataset({"mean": mean, "low": mean - half, "high": mean + half})

@@ -1,62 +1,43 @@
 """The results of a sweep."""
 
 import dataclasses
-import io
-import math
-from collections.abc import Mapping
-from pathlib import Path
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxrl_llm.errors import require
+from jaxrl_llm.evaluation import lane_table, over_seeds
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable, Row
 from jaxrl_llm.policies import Policy
-from jaxrl_llm.storage import formats
-from jaxrl_llm.storage.paths import Place, at
+from jaxrl_llm.storage.paths import Place
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-def _labels(values: list[Any]) -> list[Any]:
-    """An axis's values if they are all numbers or all switches, and otherwise their text."""
-    kinds = set(map(type, values))
-    if kinds <= {int, float} or kinds == {bool}:
-        return values
-    texts = list(map(str, values))
-    return [f"{x} {i}" if texts.count(x) > 1 else x for i, x in enumerate(texts, 1)]
-
-
-def _as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from reading a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Runs:
     """The result of `sweep`: the metrics of every run in it, with tables and plots of them.
 
-    Each run is called a lane, and has one seed and one value on each of the sweep's axes.
+    Each run is called a lane, and has one seed and one value on each of its method's axes.
 
     ```python
     runs.summary()  # a table of each setting's final reward, with intervals over seeds
     runs.sel(lr=0.01).plot_curves().savefig("curves.png")
     runs.metrics["reward"].sel(lr=0.01).mean("seed")  # one learning curve
     ```
-
-    Attributes:
-        metrics: An xarray `Dataset` with a variable for each metric. Its dimensions are the sweep's
-            axes, `seed` and `step`, which counts from 1, or in a fork from the step after it. Two
-            variables have no `step`: `diverged`, and `held_out`, the final held-out score if the
-            task has held-out prompts. A metric that a method does not log is NaN in that method's
-            lanes. A metric that has the same name as an axis is stored as `logged/NAME`.
     """
 
-    metrics: "xr.Dataset"
-    _all_axes: tuple[str, ...] = dataclasses.field(repr=False)
-    _policies: Mapping[tuple[Any, ...], Policy] = dataclasses.field(repr=False)
+    _lanes: LaneTable
+    _dropped: frozenset[str] = frozenset()  # the axes of which `sel` chose a single value
+
+    def __repr__(self) -> str:
+        return f"Runs({len(self._lanes.rows)} lanes, axes={self.axes})"
 
     @classmethod
     def load(cls, folder: Place) -> "Runs":
@@ -71,30 +52,67 @@ class Runs:
         Raises:
             InputError: If the folder holds no results of a sweep.
         """
-        path = at(folder)
-        require((path / "metrics.npz").is_file(), f"{folder} does not hold a finished sweep.")
-        with np.load(io.BytesIO((path / "metrics.npz").read_bytes())) as arrays:
-            settings = formats.read_settings(path)
-            return build(settings["axes"], dict(arrays), {}, settings.get("fork"))
+        return cls(lane_table.load(folder))
 
     @property
     def axes(self) -> dict[str, list[Any]]:
         """A dict from each axis's name to its list of values. The last axis is `seed`."""
-        return {str(name): self.metrics[name].values.tolist() for name in self.diverged.dims}
+        return {k: list(x) for k, x in self._lanes.axes.items() if k not in self._dropped}
+
+    @property
+    def default_metric(self) -> str:
+        """What `best` ranks by: the first of `held_out`, `monitor/held_out` and `reward` logged."""
+        return over_seeds.default_metric(self._lanes)
+
+    @functools.cached_property
+    def metrics(self) -> "xr.Dataset":
+        """An xarray `Dataset` with a variable for each metric.
+
+        Its dimensions are the sweep's axes, `seed` and `step`, which counts from 1, or in a fork
+        from the step after it. The held-out scores, `held_out/NAME`, have `eval_step` in place of
+        `step`. Three variables have neither: `diverged`, `last_step`, and `held_out`, the final
+        held-out reward. A metric that has the same name as an axis is stored as `logged/NAME`.
+
+        A metric is NaN where there is no lane, or where the lane's method does not log it. A
+        method that lacks an axis has the same numbers at every value of that axis.
+        """
+        import xarray as xr
+
+        found = {name: self._on_grid(x, name) for name, x in self._lanes.metrics.items()}
+        return xr.Dataset(found, attrs={"fork": dict(fork)} if (fork := self._lanes.fork) else {})
 
     @property
     def diverged(self) -> "xr.DataArray":
         """A boolean for each lane: whether it met a non-finite gradient, loss or weight."""
-        return self.metrics["diverged"]
+        return self._on_grid(self._lanes.diverged, "diverged")
 
-    def _metric(self, name: str) -> "xr.DataArray":
-        known = ", ".join(map(str, self.metrics))
-        require(name in self.metrics.data_vars, f"There is no metric {name}. There are: {known}.")
-        return self.metrics[name]
+    @functools.cached_property
+    def _grid(self) -> np.ndarray:
+        """The lane at each combination of the axes' values, or -1 where there is none."""
+        ranks = {name: {x: i for i, x in enumerate(labels)} for name, labels in self.axes.items()}
+        grid = np.full([len(x) for x in ranks.values()], -1)
+        for i, (_, labels, *_) in enumerate(self._lanes.rows):
+            grid[tuple(x[labels[k]] if k in labels else slice(None) for k, x in ranks.items())] = i
+        return grid
+
+    def _on_grid(self, values: np.ndarray, name: str) -> "xr.DataArray":
+        import xarray as xr
+
+        coords: dict[str, Any] = self.axes
+        if values.ndim == 2 and name.startswith(HELD_OUT):
+            coords["eval_step"] = self._lanes.eval_steps
+        elif values.ndim == 2:
+            coords["step"] = self._lanes.steps
+        if (self._grid < 0).any():
+            blank = np.zeros(1, bool) if values.dtype == bool else np.full(1, np.nan, np.float32)
+            values = np.concatenate([values, np.broadcast_to(blank, (1, *values.shape[1:]))])
+        chosen = {k: x[0] for k, x in self._lanes.axes.items() if k in self._dropped}
+        return xr.DataArray(values[self._grid], coords | chosen, list(coords), name)
 
     def _label(self, name: str, value: Any) -> Any:
-        require(name in self.axes, f"There is no axis {name}. There are: {', '.join(self.axes)}.")
-        labels = self.axes[name]
+        axes = self._lanes.axes
+        require(name in axes, f"There is no axis {name}. There are: {', '.join(axes)}.")
+        labels = axes[name]
         if str(value) in labels:
             return str(value)
         if isinstance(value, list | tuple):
@@ -108,6 +126,7 @@ class Runs:
         Args:
             **place: For any of the axes, one value or a list of values to keep. A single value
                 removes its axis from the result, except that `seed` always remains an axis.
+                A method that lacks an axis stays, whichever of its values you choose.
 
         Returns:
             A `Runs` with only the selected lanes.
@@ -116,9 +135,17 @@ class Runs:
             InputError: If the sweep has no such axis or value.
         """
         kept = {name: self._label(name, value) for name, value in place.items()}
-        if "seed" in kept:
-            kept["seed"] = np.atleast_1d(kept["seed"])
-        return dataclasses.replace(self, metrics=self.metrics.sel(kept))
+        listed = {name: x if isinstance(x, list) else [x] for name, x in kept.items()}
+        lanes = [
+            i
+            for i, row in enumerate(self._lanes.rows)
+            if all(row.labels[name] in x for name, x in listed.items() if name in row.labels)
+        ]
+        require(lanes, f"No lane has {', '.join(f'{name}={x}' for name, x in kept.items())}.")
+        single = {name for name, x in kept.items() if not isinstance(x, list)} - {"seed"}
+        return Runs(
+            self._lanes.take(lanes).in_order(self._lanes.axes | listed), self._dropped | single
+        )
 
     def final(self, metric: str = "reward", share: float = 0.1) -> "xr.DataArray":
         """Return each lane's final value of a metric, averaged over its last steps.
@@ -128,17 +155,13 @@ class Runs:
 
         Args:
             metric: The name of a variable in `metrics`. One that has no steps, such as `held_out`,
-                is returned as it is.
+                is returned as it is, and a held-out curve gives its last score.
             share: The fraction of the steps to average over. At least one step is used.
 
         Returns:
             An xarray `DataArray` whose dimensions are the sweep's axes and `seed`.
         """
-        values = self._metric(metric)
-        if "step" not in values.dims:
-            return values
-        last = values.isel(step=slice(-max(1, round(share * values.sizes["step"])), None))
-        return last.mean("step").where(~self.diverged, last.mean("step", skipna=False))
+        return self._on_grid(self._lanes.final(metric, share), metric)
 
     def table(self) -> "pd.DataFrame":
         """Tabulate the final value of every metric in every lane.
@@ -147,9 +170,9 @@ class Runs:
             A pandas `DataFrame` with a row for each lane. Its columns are the axes, `seed`,
                 `diverged`, and each metric's mean over the last tenth of the steps.
         """
-        names = dict.fromkeys(["diverged", "reward", *sorted(map(str, self.metrics))])
-        finals = self.diverged.to_dataset().assign({name: self.final(name) for name in names})
-        return finals.to_dataframe(list(self.axes)).reset_index()
+        names = dict.fromkeys(["diverged", "reward", *sorted(self._lanes.metrics)])
+        finals = {name: self._lanes.final(name) for name in names}
+        return _frame([row.labels for row in self._lanes.rows], list(self._lanes.axes), finals)
 
     def summary(self, metric: str = "reward", share: float = 0.1) -> "pd.DataFrame":
         """Tabulate one metric's final value for each setting, averaged over the seeds.
@@ -162,50 +185,106 @@ class Runs:
             share: The fraction of the steps, at the end of each lane, to average over.
 
         Returns:
-            A pandas `DataFrame` with a row for each combination of the axes' values. Its other
-                columns are `mean`, `low` and `high` (the ends of Student's 95% interval, which are
-                NaN with fewer than two seeds) and `diverged` (how many seeds did).
+            A pandas `DataFrame` with a row for each setting. After the axes, its columns are
+                `mean`, `low` and `high` (the ends of Student's 95% interval, which are NaN with
+                fewer than two seeds), `diverged` (how many seeds did) and `seeds`.
         """
-        from jaxrl_llm.evaluation.intervals import over_seeds
+        lanes = self._lanes
+        columns = over_seeds.finals(lanes, metric, share)._asdict() | over_seeds.counts(lanes)
+        return _frame([setting for setting, _ in lanes.by_setting], list(lanes.axes)[:-1], columns)
 
-        data = over_seeds(self.final(metric, share), self.diverged)
-        data = data.assign(diverged=self.diverged.sum("seed"))
-        frame = data.expand_dims("row").to_dataframe(["row", *list(self.axes)[:-1]])
-        return frame.reset_index().drop(columns="row")
-
-    def plot_curves(self, metric: str = "reward") -> "Figure":
-        """Plot a metric against the step, as a mean over the seeds with a 95% interval.
-
-        Each value of the first axis gets a line, and each combination of the other axes gets a
-        panel. If that would make more than 36 panels, choose fewer with `sel` first.
+    def best(self, metric: str | None = None, share: float = 0.1) -> dict[str, Any]:
+        """Find the best seed of the setting with the highest mean, as `SWEEP:best` does.
 
         Args:
-            metric: The name of a variable in `metrics` that has a value for each step.
+            metric: The name of a variable in `metrics`. None means `default_metric`.
+            share: The fraction of the steps, at the end of each lane, to average over.
 
         Returns:
-            A Matplotlib `Figure`, which you can save with its `savefig`.
+            The lane's value on each of its axes, for use as in `runs.policy(**runs.best())`.
+
+        Raises:
+            InputError: If no setting has a finite mean.
+        """
+        metric = metric or self.default_metric
+        lane = over_seeds.best_lane(self._lanes, metric, share)
+        require(lane is not None, f"No setting has a finite mean of {metric}, so none is best.")
+        return dict(self._lanes.rows[lane or 0].labels)
+
+    def _split(self, chosen: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The axes that a plot draws within a panel, and those that it has panels for."""
+        names = list(self.axes)[:-1]
+        for name in chosen:
+            require(
+                name in names, f"There is no axis {name} to plot. There are: {', '.join(names)}."
+            )
+        require(len(set(chosen)) == len(chosen), f"Name each axis once, not {', '.join(chosen)}.")
+        return list(chosen), [name for name in names if name not in chosen]
+
+    def plot_curves(
+        self,
+        metric: str = "reward",
+        *,
+        lines: str | Sequence[str] | None = None,
+        ax: "Axes | Sequence[Axes] | None" = None,
+    ) -> "Figure":
+        """Plot a metric against the step, as a mean over the seeds with a 95% interval.
+
+        Each combination of the axes that are not `lines` gets a panel. If that would make more than
+        36 panels, choose fewer with `sel` first.
+
+        Args:
+            metric: The name of a variable in `metrics` that has a curve, or `held_out`.
+            lines: The axis, or several, whose values each get a line. None means the first axis,
+                or all of them if `ax` is a single Matplotlib `Axes`.
+            ax: Matplotlib `Axes` to draw on, one for each panel. None makes a new figure.
+
+        Returns:
+            The Matplotlib `Figure`, which you can save with its `savefig`.
         """
         from jaxrl_llm.evaluation import plots
 
-        require("step" in self._metric(metric).dims, f"{metric} has no curve. Use plot_grid.")
-        return plots.curves(self._metric(metric), self.diverged)
+        if lines is None:
+            names = list(self.axes)[:-1]
+            lines = names if isinstance(ax, plots.Axes) else names[:1]
+        chosen, across = self._split([lines] if isinstance(lines, str) else lines)
+        return plots.curves(self._lanes, metric, chosen, across, ax)
 
-    def plot_grid(self, metric: str = "reward", share: float = 0.1) -> "Figure":
+    def plot_grid(
+        self,
+        metric: str = "reward",
+        share: float = 0.1,
+        *,
+        rows: str | None = None,
+        columns: str | None = None,
+        ax: "Axes | Sequence[Axes] | None" = None,
+    ) -> "Figure":
         """Plot a heat map of a metric's final value, as a mean over the seeds with a 95% interval.
 
-        The first two axes are the rows and columns, and each combination of the other axes gets a
-        panel. If that would make more than 36 panels, choose fewer with `sel` first.
+        Each combination of the axes other than `rows` and `columns` gets a panel. If that would
+        make more than 36 panels, choose fewer with `sel` first.
 
         Args:
             metric: The name of a variable in `metrics`.
             share: The fraction of the steps, at the end of each lane, to average over.
+            rows: The axis whose values are the rows. None means the first that is free.
+            columns: The axis whose values are the columns. None means the next that is free.
+            ax: Matplotlib `Axes` to draw on, one for each panel. None makes a new figure.
 
         Returns:
-            A Matplotlib `Figure`, which you can save with its `savefig`.
+            The Matplotlib `Figure`, which you can save with its `savefig`.
         """
         from jaxrl_llm.evaluation import plots
 
-        return plots.heat_map(self.final(metric, share), self.diverged)
+        _, free = self._split([name for name in (rows, columns) if name])
+        sides = [name or (free.pop(0) if free else "") for name in (rows, columns)]
+        return plots.heat_map(self._lanes, metric, share, sides, free, ax)
+
+    def _one(self, place: Mapping[str, Any]) -> Row:
+        lanes = lanes_of(self.sel(**place))
+        open_axes = [name for name, labels in lanes.axes.items() if len(labels) > 1]
+        require(len(lanes.rows) == 1, f"Name one lane: give a value of {', '.join(open_axes)}.")
+        return lanes.rows[0]
 
     def policy(self, **place: Any) -> Policy:
         """Return one lane's trained policy, as in `runs.policy(lr=0.01, seed=0)`.
@@ -220,43 +299,62 @@ class Runs:
             InputError: If `place` matches no lane or several, or if there are no policies, as after
                 `keep_policies=False` or `Runs.load`.
         """
-        require(self._policies, "These results hold no policies. Sweep with keep_policies=True.")
-        lane = self.sel(**place).diverged
-        open_axes = [str(name) for name, size in lane.sizes.items() if size > 1]
-        require(not open_axes, f"Name one lane: give a value of {', '.join(open_axes)}.")
-        return self._policies[tuple(lane[name].item() for name in self._all_axes)]
+        policy = self._one(place).policy
+        require(
+            policy is not None,
+            "These results hold no policies. Sweep with keep_policies=True, or load a text "
+            "task's lane with policies.language_model(runs.folder(...)).",
+        )
+        assert policy is not None
+        return policy
+
+    def folder(self, **place: Any) -> str:
+        """Name one lane as a run, such as `"runs/grid:lr=0.01,seed=0"`.
+
+        Args:
+            **place: One value for each axis that has several, including `seed`.
+
+        Returns:
+            What to write wherever a model or a run's folder is taken.
+
+        Raises:
+            InputError: If `place` matches no lane or several, or if the sweep had no `out`.
+        """
+        folder = self._one(place).folder
+        require(folder, "This sweep's lanes are not saved as runs. Sweep with out=FOLDER.")
+        return str(folder)
+
+
+def _frame(
+    places: Sequence[Mapping[str, Any]], axes: Sequence[str], columns: Mapping[str, Any]
+) -> "pd.DataFrame":
+    """A column for each axis, which is empty in a row that lacks the axis, and then `columns`."""
+    import pandas as pd
+
+    def along(axis: str) -> "pd.Series[Any]":
+        labels = [place.get(axis) for place in places]
+        has_gaps = None in labels and not any(isinstance(x, float) for x in labels)
+        return pd.Series(labels, dtype=object if has_gaps else None)  # so that counts stay whole
+
+    return pd.DataFrame({axis: along(axis) for axis in axes} | dict(columns))
+
+
+def lanes_of(runs: Runs) -> LaneTable:
+    return runs._lanes  # noqa: SLF001
 
 
 def build(
-    axes: Mapping[str, list[Any]],
+    places: Sequence[Mapping[str, Any]],
     arrays: Mapping[str, np.ndarray],
-    policies: Mapping[tuple[int, ...], Policy],
+    settings: Mapping[str, Any],
+    *,
+    eval_steps: Sequence[int] = (),
     fork: Mapping[str, Any] | None = None,
-) -> "Runs":
-    import xarray as xr
+    policies: Sequence[Policy | None] | None = None,
+    folders: Sequence[str | None] | None = None,
+) -> Runs:
+    """The results of the lanes at `places`. `LaneTable` gives the shapes of the `arrays`.
 
-    labels = {name: _labels(values) for name, values in axes.items()}
-    dims = [*axes, "step"]
-    data = {f"logged/{k}" if k in axes else k: (dims[: x.ndim], x) for k, x in arrays.items()}
-    steps = (fork["step"] if fork else 0) + 1 + np.arange(arrays["reward"].shape[-1])
-    metrics = xr.Dataset(data, labels | {"step": steps}, {"fork": dict(fork)} if fork else {})
-    placed = {
-        tuple(values[i] for values, i in zip(labels.values(), index, strict=True)): policy
-        for index, policy in policies.items()
-    }
-    return Runs(metrics.assign(diverged=metrics["diverged"] == 1), tuple(axes), placed)
-
-
-def save(runs: Runs, folder: Path) -> None:
-    from jaxrl_llm.evaluation.plots import MAX_PANELS
-
-    arrays: dict[str, Any] = {str(name): x.values for name, x in runs.metrics.items()}
-    np.savez(folder / "metrics.npz", **arrays)
-    runs.table().map(_as_text).to_csv(folder / "results.csv", index=False)
-    # A plot shows the first value alone of any axis for which it has no room.
-    shown, names = runs, list(runs.axes)[:-1]
-    while math.prod(len(shown.axes[name]) for name in names[1:]) > MAX_PANELS:
-        last = names.pop()
-        shown = shown.sel(**{last: runs.axes[last][:1]})
-    shown.plot_curves().savefig(folder / "curves.png", dpi=120)
-    shown.plot_grid().savefig(folder / "grid.png", dpi=120)
+    `settings` are the sweep's, as in its config.json. `last_step` counts a fork's parent's steps.
+    """
+    return Runs(lane_table.of(places, arrays, settings, eval_steps, fork, policies, folders))

@@ -15,13 +15,14 @@ import numpy as np
 from jaxrl_llm import hosts
 from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.errors import InputError, Outage, require, require_counts
-from jaxrl_llm.evaluation.runs import Runs, build, save
+from jaxrl_llm.evaluation.runs import Runs, build
 from jaxrl_llm.hosts import stopping
 from jaxrl_llm.jobs.job import Job
 from jaxrl_llm.jobs.models import LoadedModels
 from jaxrl_llm.jobs.prepare import prepare
 from jaxrl_llm.models import frozen
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.report.sweep_files import save
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run import checks, folder, identity
 from jaxrl_llm.run.forking import Fork
@@ -62,8 +63,17 @@ class _Results:
                 self.params[place] = jax.tree.map(itemgetter(i), params)
 
     def runs(self, layout: Grid, policy: Policy) -> Runs:
-        policies = {place: policy.replace(params=x) for place, x in self.params.items()}
-        return build(folder.plain(layout.axes), self.metrics, policies, self.fork)
+        index = list(np.ndindex(*map(len, self.axes.values())))
+        places = [
+            {k: x[i] for (k, x), i in zip(self.axes.items(), at, strict=True)} for at in index
+        ]
+        arrays = {
+            k: x.reshape(len(index), *x.shape[len(self.axes) :]) for k, x in self.metrics.items()
+        }
+        policies = [
+            policy.replace(params=self.params[i]) if i in self.params else None for i in index
+        ]
+        return build(places, arrays, {}, fork=self.fork, policies=policies)
 
 
 def _widths_as_before(widths: list[int], path: AnyPath) -> list[int]:

@@ -62,8 +62,9 @@ def test_a_sweeps_mean_keeps_a_diverged_lane_and_skips_a_step_without_a_value():
     reward = np.ones((2, 2, 20))
     reward[0, 0, -1] = reward[1, 0, -1] = np.nan
     reward[:, 1] = 3
-    arrays = {"reward": reward, "diverged": np.array([[0, 0], [1, 0]])}
-    summary = build({"lr": [0.1, 1.0], "seed": [0, 1]}, arrays, {}).summary()
+    arrays = {"reward": reward.reshape(4, 20), "diverged": np.array([0, 0, 1, 0])}
+    places = [{"lr": lr, "seed": seed} for lr in (0.1, 1.0) for seed in (0, 1)]
+    summary = build(places, arrays, {}).summary()
     np.testing.assert_array_equal(summary["mean"], [2, np.nan])
     assert summary["diverged"].tolist() == [0, 1]
 

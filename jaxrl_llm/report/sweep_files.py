@@ -1,0 +1,49 @@
+"""The results that a sweep writes into its folder."""
+
+import io
+from typing import Any
+
+from jaxrl_llm.evaluation import lane_table, over_seeds
+from jaxrl_llm.evaluation.runs import Runs, lanes_of
+from jaxrl_llm.storage import lane_names
+from jaxrl_llm.storage.formats import replace_file
+from jaxrl_llm.storage.paths import AnyPath
+
+
+def _as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from reading a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def _plots(runs: Runs) -> dict[str, bytes]:
+    from jaxrl_llm.evaluation.plots import MAX_PANELS, panel_places
+
+    # A plot shows the first value alone of any axis for which it has no room.
+    shown, names = runs, list(runs.axes)[1:-1]
+    while len(panel_places(lanes_of(shown), list(shown.axes)[1:-1])) > MAX_PANELS:
+        last = names.pop()
+        shown = shown.sel(**{last: shown.axes[last][:1]}) if last in shown.axes else shown
+    figures = {"curves.png": shown.plot_curves(), "grid.png": shown.plot_grid()}
+    if (metric := runs.default_metric) != "reward" and over_seeds.curve_of(lanes_of(runs), metric):
+        figures["held_out.png"] = shown.plot_curves(metric)
+    files = {}
+    for name, figure in figures.items():
+        figure.savefig(file := io.BytesIO(), format="png", dpi=120)
+        files[name] = file.getvalue()
+    return files
+
+
+def save(runs: Runs, folder: AnyPath) -> None:
+    """Write the metrics, the table, the best lane's name, the plots and the report."""
+    lanes = lanes_of(runs)
+    replace_file(folder / lane_table.FILE, lanes.as_bytes())
+    table = runs.table().map(_as_text).rename(columns=_as_text)
+    replace_file(folder / "results.csv", table.to_csv(index=False))
+    if (best := over_seeds.best_lane(lanes, runs.default_metric)) is not None:
+        replace_file(
+            folder / lane_names.BEST_FILE, f"{lane_names.name_of(lanes.rows[best].place)}\n"
+        )
+    else:
+        (folder / lane_names.BEST_FILE).unlink(missing_ok=True)
+    for name, content in _plots(runs).items():
+        replace_file(folder / name, content)
