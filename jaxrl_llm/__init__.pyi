@@ -35,6 +35,8 @@ from .rollout import Scores as Scores
 from .starting import join_hosts as join_hosts
 from .step.collecting import RolloutEngine as RolloutEngine
 from .sweeps.sweep import sweep as sweep
+from .sweeps.tuning import Tuning as Tuning
+from .sweeps.tuning import tune as tune
 from .variable import Variable as Variable
 
 __version__: str

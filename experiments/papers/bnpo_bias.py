@@ -1,8 +1,7 @@
 """Is BNPO's lower variance a better gradient, or only a shorter and turned one?"""
 
 import numpy as np
-from study import Study, compare, run
-from tuning import HIGH_RATES, tuned
+from study import HIGH_RATES, Study, compare, run, tuned
 
 from jaxrl_llm import exact_gradient, methods, tasks
 

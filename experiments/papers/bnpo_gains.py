@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from study import HELD_OUT, Study, compare, final, run
-from tuning import HIGH_RATES, tuned
+from study import HELD_OUT, HIGH_RATES, Study, compare, final, run, tuned
 
 from jaxrl_llm import Rollout, methods, sweep, tasks
 from jaxrl_llm.tasks.toys.questions import Questions

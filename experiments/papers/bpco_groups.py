@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from study import HELD_OUT, Study, band, compare, run
-from tuning import RATES, searched, tuned
+from study import HELD_OUT, RATES, Study, band, compare, run, tuned
 
 from jaxrl_llm import Method, losses, methods, tasks
 
@@ -36,14 +35,14 @@ def main(study: Study) -> None:
     }
     results, rates = {}, RATES[:8]
     for name, privileged in study.size({"bpco": False, "bpco, privileged": True}, {}).items():
-        results |= searched(
+        results |= tuned(
             study,
-            partial(critic_method, privileged=privileged),
-            {name: {}},
+            {name: partial(critic_method, privileged=privileged)},
             task.policy(),
             task,
             steps=STEPS,
-            search={"lr": rates[1:], "critic_lr": (0.003, 0.01)},
+            rates=rates[1:],
+            search={"critic_lr": (0.003, 0.01)},
             **single,
         )
     for name, (method, steps) in study.first(1, rivals).items():

@@ -1,17 +1,31 @@
 """Which of BPCO's parts are needed, and what do its critic's fit and its advantages show?"""
 
-from functools import partial
+import dataclasses
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from study import HELD_OUT, Results, Study, compare, curves, final, run, shown
-from tuning import RATES, searched
+from study import (
+    HELD_OUT,
+    QUIET,
+    RATES,
+    Results,
+    Study,
+    best_values,
+    compare,
+    curves,
+    final,
+    run,
+    shown,
+)
 
-from jaxrl_llm import Critic, Method, advantages, clipping, losses, tasks
+from jaxrl_llm import Critic, Method, Tuning, advantages, clipping, losses, sweep, tasks
 
 ACCURACY = "monitor/accuracy"
 PARTS = ("dppo", "bounded", "monte_carlo", "raw", "adaptive")
+SEARCH = {"lr": RATES[1:8], "critic_lr": (0.003, 0.01, 0.03)}
 
 
 def recipe(
@@ -76,6 +90,35 @@ def spelt(part: str) -> str:
     return part.replace("_", " ")
 
 
+def tuned_variants(
+    study: Study, variants: Mapping[str, Mapping[str, float]], task: Any, privileged: bool = False
+) -> Results:
+    """Each variant's metrics at its best two rates. Only those run on the study's seeds."""
+
+    def searched(variant: Sequence[float], critic_lr: float) -> Method:
+        parts = dict(zip(having(), variant, strict=True))
+        return recipe(**parts, critic_lr=critic_lr, privileged=privileged)
+
+    def chosen(point: Sequence[float]) -> Method:
+        *variant, lr, critic_lr = point
+        return dataclasses.replace(searched(variant, critic_lr), lr=lr)
+
+    options = {"policy": task.policy(), "task": task, "steps": study.size(100, 11), **QUIET}
+    listed = [list(x.values()) for x in variants.values()]
+    best = [{name: values[0] for name, values in SEARCH.items()}] * len(listed)
+    if not study.quick:
+        seeds = range(study.seeds, study.seeds + 4)
+        runs = sweep(searched, grid={"variant": listed, **SEARCH}, seeds=seeds, **options)
+        for i, label in enumerate(runs.axes["variant"]):
+            best[i] = best_values(study, Tuning.of(runs.sel(variant=label), ACCURACY))
+            del best[i]["variant"]
+    points = [[*variant, x["lr"], x["critic_lr"]] for variant, x in zip(listed, best, strict=True)]
+    metrics = sweep(chosen, grid={"point": points}, seeds=study.seeds, **options).metrics
+    if metrics["diverged"].any():
+        print("Warning: some runs diverged.")
+    return {x: metrics.isel(point=i, drop=True).assign(best[i]) for i, x in enumerate(variants)}
+
+
 def main(study: Study) -> None:
     adding, removing, short, ranges, fit, size = study.panels(3, rows=2).ravel()
     task = tasks.questions(a=2, b=2, length=6)
@@ -91,15 +134,11 @@ def main(study: Study) -> None:
         f"range {low} to {high}": having(*PARTS, low=low, high=high)
         for low, high in ((-1, 1), (-10, 10), (0, 0.5))
     }
-    search = {"lr": RATES[1:8], "critic_lr": (0.003, 0.01, 0.03)}
-    best_of = partial(
-        searched, study, policy=task.policy(), task=task, steps=100, search=search, metric=ACCURACY
-    )
-    results = best_of(recipe, added | removed | steep | spans, tuning_seeds=4)
+    results = tuned_variants(study, added | removed | steep | spans, task)
     results |= {"bpco": results["+ adaptive"], "no adaptive": results["+ raw"]}
     told = study.size({"+ privileged": having(*PARTS)}, {})
     if told:
-        results |= best_of(partial(recipe, privileged=True), told, tuning_seeds=4)
+        results |= tuned_variants(study, told, task, privileged=True)
 
     def of(*names: str) -> Results:
         return {name: results[name] for name in names}

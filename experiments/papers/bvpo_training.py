@@ -4,22 +4,23 @@ from functools import partial
 
 import numpy as np
 from guessing import WITH_TRACE, WITHOUT_TRACE, guessing
-from study import Study, compare, final, interval, run, shown
-from tuning import searched
+from study import Study, compare, final, interval, run, shown, tuned
 
 from jaxrl_llm import methods
 
 ALPHAS, NEEDS, PROMPTS = (0.0, 0.25, 0.5, 0.75, 1.0), (0.5, 1.0), 4
 # Accuracy levels off at high rates, where the policy is all but deterministic.
-SEARCH = {"lr": (0.1, 0.3, 1.0, 3.0), "beta": (0.003, 0.02, 0.1)}
+RATES, BETAS = (0.1, 0.3, 1.0, 3.0), (0.003, 0.02, 0.1)
 
 
 def main(study: Study) -> None:
-    best_of = partial(searched, study, steps=100, search=SEARCH, metric=WITH_TRACE, tuning_seeds=12)
+    tried = {"rates": RATES, "search": {"beta": study.size(BETAS, BETAS[:1])}}
+    best_of = partial(tuned, study, steps=100, metric=WITH_TRACE, tuning_seeds=12, **tried)
     for need, (mixing, gaps) in zip(study.size(NEEDS, NEEDS[:1]), study.panels(2, 2), strict=False):
         print(f"Need {need}")
-        problem, variants = guessing(need), {f"alpha {x:g}": {"alpha": x} for x in ALPHAS}
-        mixed = best_of(methods.bvpo, variants, *problem, prompts=PROMPTS)
+        problem = guessing(need)
+        found = best_of({"bvpo": methods.bvpo}, *problem, each=("alpha", ALPHAS), prompts=PROMPTS)
+        mixed = {f"alpha {x:g}": found["bvpo"].sel(alpha=x) for x in ALPHAS}
         for metric, label in ((WITH_TRACE, "with a trace"), (WITHOUT_TRACE, "without")):
             scores = np.transpose([final(data[metric]) for data in mixed.values()])
             mixing.errorbar(ALPHAS, *interval(scores), fmt="o-", label=label)
@@ -35,7 +36,7 @@ def main(study: Study) -> None:
         if need == NEEDS[-1]:
             rivals["bvpo, short traces"] = (methods.bvpo, guessing(need, short=1), PROMPTS)
         for name, (recipe, own, prompts) in study.size(rivals, {}).items():
-            results |= best_of(recipe, {name: {}}, *own, prompts=prompts)
+            results |= best_of({name: recipe}, *own, prompts=prompts)
         compare(results, WITH_TRACE, gaps)
         compare(results, WITHOUT_TRACE)
         gaps.set_title(f"Need {need}, answering with a trace")

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from jax import Array
-from study import HELD_OUT, Study, final, interval, run, shown
-from tuning import tuned_and_every_rate
+from study import HELD_OUT, Study, final, interval, run, shown, tuned_and_every_rate
 
 from jaxrl_llm import Method, advantages, clipping, losses, tasks
 
@@ -26,8 +25,8 @@ def main(study: Study) -> None:
     panels = dict(zip((HELD_OUT, "entropy"), study.panels(2), strict=True))
     task = tasks.questions(256, a=0.5, b=5, choices=16, held_out=256)
     recipes = {name: partial(method, bounds) for name, bounds in study.first(2, BOUNDS).items()}
-    grid = {"width": study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])}
-    options = {"steps": 100, "prompts": 16, "grid": grid}
+    widths = study.size([0.01, 0.1, 0.3, 1, 3], [0.1, 1])
+    options = {"steps": 100, "prompts": 16, "each": ("width", widths)}
     results, every_rate = tuned_and_every_rate(study, recipes, task.policy(), task, **options)
     for name, data in results.items():
         clipped = data["clip_fraction"].mean(["step", "seed"])
@@ -35,7 +34,7 @@ def main(study: Study) -> None:
         for metric, axes in panels.items():
             axes.errorbar(clipped, *interval(scores[metric]), fmt="o-", label=name)
             axes.set(xscale="log", xlabel="clip fraction", ylabel=metric.removeprefix("monitor/"))
-        for i, width in enumerate(grid["width"]):
+        for i, width in enumerate(widths):
             accuracy, entropy = (shown(x[:, i]) for x in scores.values())
             print(
                 f"{name} width {width} lr {data['lr'][i]:g}: clip fraction {clipped[i]:.4f}, "
@@ -43,7 +42,7 @@ def main(study: Study) -> None:
             )
     axes.legend(fontsize="small")
 
-    for width in grid["width"]:
+    for width in widths:
         fixed = results["fixed"].sel(width=width)
         for name in list(recipes)[1:]:
             own = results[name].sel(width=width), every_rate[name].sel(width=width, lr=fixed["lr"])

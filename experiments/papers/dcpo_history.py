@@ -1,7 +1,6 @@
 """SAS assumes that a prompt's rewards do not drift. What happens while the policy improves?"""
 
-from study import Study, compare, curves, run, shown
-from tuning import tuned
+from study import Study, compare, curves, run, shown, tuned
 
 from jaxrl_llm import methods, tasks
 
@@ -12,8 +11,9 @@ def main(study: Study) -> None:
     policy, options = task.policy(), {"steps": 100, "prompts": 16}
     variants = {"no history": methods.dcpo(smoothing=False), "full history": methods.dcpo()}
     results = tuned(study, variants, policy, task, **options)
-    windows = tuned(study, {"": methods.dcpo}, policy, task, grid={"window": [2, 4, 8]}, **options)
-    results |= {f"window {size}": windows[""].sel(window=size) for size in (2, 4, 8)}
+    each = "window", (2, 4, 8)
+    windows = tuned(study, {"dcpo": methods.dcpo}, policy, task, each=each, **options)["dcpo"]
+    results |= {f"window {size}": windows.sel(window=size) for size in each[1]}
     curves(drift, results, "sas/drift")
     curves(bias, results, "advantage_mean")
     compare(results, axes=gaps)

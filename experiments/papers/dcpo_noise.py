@@ -1,8 +1,7 @@
 """How large a gap does a 30-problem benchmark show between two runs of the same method?"""
 
 import numpy as np
-from study import Study, run
-from tuning import tuned
+from study import Study, run, tuned
 
 from jaxrl_llm import methods, sweep, tasks
 

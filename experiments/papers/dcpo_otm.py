@@ -1,7 +1,6 @@
 """Is DCPO's "only token mean" anything more than a scale on GRPO's aggregation?"""
 
-from study import HELD_OUT, Study, compare, curves, run
-from tuning import tuned
+from study import HELD_OUT, Study, compare, curves, run, tuned
 
 from jaxrl_llm import methods, tasks
 

@@ -4,8 +4,7 @@ import dataclasses
 
 import numpy as np
 from jax import Array
-from study import Study, band, compare, curves, run
-from tuning import tuned
+from study import Study, band, compare, curves, run, tuned
 
 from jaxrl_llm import advantages, methods, sweep, tasks
 

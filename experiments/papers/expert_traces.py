@@ -8,8 +8,7 @@ expert's response in each group, the policy learns the rule, and so also the hel
 import re
 from pathlib import Path
 
-from study import HELD_OUT, Study, compare, curves, final, run, shown
-from tuning import tuned_and_every_rate
+from study import HELD_OUT, Study, compare, curves, final, run, shown, tuned_and_every_rate
 
 from jaxrl_llm import methods, tasks
 

@@ -6,8 +6,7 @@ then centred on the old sampler, so GRPO and DCPO stop learning from the tokens 
 most. CISPO clips only its weights, and should need the correction least.
 """
 
-from study import HELD_OUT, Study, band, final, run, shown
-from tuning import tuned_and_every_rate
+from study import HELD_OUT, Study, band, final, run, shown, tuned_and_every_rate
 
 from jaxrl_llm import methods, tasks
 
@@ -20,7 +19,7 @@ def main(study: Study) -> None:
     names = study.size(("grpo", "dcpo", "cispo"), ("cispo",))
     for name, axes in zip(names, study.panels(3), strict=False):
         variants = {x: methods.named(name)(importance_cap=cap) for x, cap in CAPS.items()}
-        options = {"steps": 200, "prompts": 16, "grid": {"lag": lags}}
+        options = {"steps": 200, "prompts": 16, "each": ("lag", lags)}
         best, every = tuned_and_every_rate(study, variants, task.policy(), task, **options)
         rate = float(best["corrected"]["lr"].sel(lag=0))
         same = {x: final(every[x][HELD_OUT]).sel(lr=rate).transpose("seed", "lag") for x in CAPS}

@@ -1,8 +1,7 @@
 """MO-GRPO's bandit: 50 arms, and three rewards of very unequal noise."""
 
 import numpy as np
-from study import Study, compare, curves, final, run, shown
-from tuning import tuned_and_every_rate
+from study import Study, compare, curves, final, run, shown, tuned_and_every_rate
 
 from jaxrl_llm import methods, tasks
 
@@ -12,8 +11,9 @@ RIVALS = {
     "dr-grpo": methods.dr_grpo(),
     "mo-grpo": methods.mo_grpo(kl_coef=0),
 }
+# Many rates finish, so they are tuned by the whole run.
 # High rates collapse now and then, which a few tuning seeds would miss.
-SET_UP = {"prompts": 1, "whole_run": True, "tuning_seeds": 24}
+SET_UP = {"prompts": 1, "share": 1.0, "tuning_seeds": 24}
 
 
 def main(study: Study) -> None:

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from study import HELD_OUT, Study, compare, curves, run, shown
-from tuning import tuned
+from study import HELD_OUT, Study, compare, curves, run, shown, tuned
 
 from jaxrl_llm import Rollout, methods, tasks
 from jaxrl_llm.tasks.toys.questions import Questions

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from mo_bandit import RIVALS, SET_UP
-from study import Study, compare, curves, run, shown
-from tuning import tuned
+from study import Study, compare, curves, run, shown, tuned
 
 from jaxrl_llm import tasks
 from jaxrl_llm.tasks.toys.reacher import Reacher

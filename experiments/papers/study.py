@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +15,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
+from jaxrl_llm import Tuning, sweep
 from jaxrl_llm.storage.formats import replace_file
 
 T = TypeVar("T")
 Results = dict[str, xr.Dataset]
 Row = Mapping[str, Any]
 HELD_OUT = "monitor/held_out"
+# Steps of 1.5: on a coarser grid, the distance from the best rate outweighs the methods' gaps.
+RATES = (0.013, 0.02, 0.03, 0.045, 0.07, 0.1, 0.15, 0.22, 0.33, 0.5)
+HIGH_RATES = (0.07, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75, 1.1, 1.7, 2.5)  # for large rollouts
+QUIET = {"keep_policies": False, "progress": False}
 
 
 def interval(values: Any) -> tuple[Any, Any]:
@@ -140,6 +145,63 @@ def _rows(text: str, case: Row) -> pd.DataFrame:
         else:
             rows = rows[np.isclose(rows[column], value, rtol=1e-9, atol=0)]
     return rows
+
+
+def best_values(study: Study, tuning: Tuning) -> dict[str, Any]:
+    """The best values of a sweep of one method. Prints any that is at the edge of the grid."""
+    for warning in study.size(tuning.warnings, ()):
+        print(f"Warning: {warning}")
+    (best,) = tuning.best.values()
+    return best
+
+
+def tuned(study: Study, methods: Mapping[str, Any], *args: Any, **options: Any) -> Results:
+    """Each method's metrics at its best values. `tuned_and_every_rate` has the arguments."""
+    return tuned_and_every_rate(study, methods, *args, **options)[0]
+
+
+def tuned_and_every_rate(
+    study: Study,
+    methods: Mapping[str, Any],
+    *policy_and_task: Any,
+    steps: int,
+    metric: str = HELD_OUT,
+    share: float = 0.1,
+    rates: Sequence[float] = RATES,
+    search: Mapping[str, Sequence[float]] | None = None,
+    each: tuple[str, Sequence[Any]] | None = None,
+    tuning_seeds: int = 6,
+    **options: Any,
+) -> tuple[Results, Results]:
+    """Each method's metrics on the study's seeds: at its best values, and at all that were tried.
+
+    `Tuning` chooses among the `rates` and the other values to `search`, on further seeds. With
+    `each`, an axis and its values, it does so for every value. Without, the gaps are also printed
+    at a shared rate, which is the first method's.
+    """
+    searched = {**(search or {}), "lr": study.size(rates, rates[1:3])}
+    seeds = list(range(study.seeds + study.size(tuning_seeds, 1)))
+    sizes = {"steps": study.size(steps, 11), "grid": dict([each] if each else []) | searched}
+    results, every = {}, {}
+    for name, method in methods.items():
+        runs = sweep({name: method}, *policy_and_task, seeds=seeds, **sizes, **QUIET, **options)
+        every[name] = runs.metrics.isel(seed=slice(study.seeds))
+        tuning = runs.sel(seed=seeds[study.seeds :])
+        parts = [tuning.sel(**{each[0]: x}) for x in each[1]] if each else [tuning]
+        best = [best_values(study, Tuning.of(x, metric, share)) for x in parts]
+        if each:
+            chosen = {k: xr.DataArray([x[k] for x in best], dims=each[0]) for k in searched}
+        else:
+            chosen = best[0]
+        results[name] = every[name].sel(chosen)
+        if results[name]["diverged"].any():
+            print(f"Warning: some runs of {name} diverged.")
+    first, *others = methods
+    for name in [] if each else others:
+        shared = float(results[first]["lr"])
+        gap = final(every[name][metric].sel(lr=shared) - results[first][metric])
+        print(f"At a shared rate of {shared:g}, {name} minus {first}: {shown(gap)}")
+    return results, every
 
 
 def run(main: Callable[[Study], None]) -> None:
