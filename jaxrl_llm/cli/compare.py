@@ -16,7 +16,8 @@ class Compare:
 
     a: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="A")]
     """The folder of an evaluation or a run; for seeds, a folder of those, a quoted glob or a list
-    with commas; or part of a sweep, as in runs/grid:method=grpo,lr=0.01."""
+    with commas; or part of a sweep, as in runs/grid:method=grpo,lr=0.01 for its seeds or
+    runs/grid:best for one lane."""
     b: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="B")]
     """The same, for the other side."""
     metric: str | None = None

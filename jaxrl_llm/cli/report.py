@@ -13,6 +13,8 @@ from jaxrl_llm.storage.paths import at
 class Report:
     """Write a run's page of curves, warnings and completions, or overlay several runs on one.
 
+    A sweep's page ranks its settings, shows their curves over seeds and opens any lane.
+
     Example: jaxrl-llm report runs/grpo runs/dcpo --out both.html
     """
 
@@ -20,7 +22,7 @@ class Report:
         tyro.conf.Positional[tuple[str, ...]],
         tyro.conf.arg(metavar="RUN [RUN ...]", help_behavior_hint=""),
     ]
-    """Folders that train wrote, or is still writing."""
+    """Folders that train wrote or is still writing, lanes such as runs/grid:best, or sweeps."""
     out: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """The page: by default report.html in the run's folder, or ./runs.html for several runs. It
     replaces an earlier report, and no other file."""

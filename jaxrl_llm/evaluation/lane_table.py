@@ -25,20 +25,26 @@ LOGGED = "logged/"  # put before the name of a metric that an axis has too
 _ABOUT = "about.json"  # the one entry of the file that is no metric
 
 
-class Row(NamedTuple):
+class LaneRow(NamedTuple):
     """What is known of a lane apart from its numbers."""
 
     place: Mapping[str, Any]  # its value on each of its axes, as its name has them
     labels: Mapping[str, Any]  # the same, as tables show them
+    shared: Mapping[str, Any]  # the settings of its sweep that are no method's, such as the task
+    of_method: Mapping[str, Any]  # those of its method that are not swept, with its name
     policy: Policy | None = None
     folder: str | None = None  # what to write where a run's folder is taken
+
+    @property
+    def first_step(self) -> int:
+        return int((self.shared.get("fork") or {}).get("step", 0)) + 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LaneTable:
     """Each array is `[lanes]`, `[lanes, steps]`, or `[lanes, eval_steps]` if it is held out."""
 
-    rows: Sequence[Row]
+    rows: Sequence[LaneRow]
     arrays: Mapping[str, np.ndarray]
     steps: np.ndarray
     eval_steps: np.ndarray
@@ -107,7 +113,9 @@ class LaneTable:
             counted = self.eval_steps == last
         else:
             done = np.searchsorted(self.steps, self.last_steps, "right")[:, None]
-            first, index = done - np.maximum(1, np.round(share * done)), np.arange(len(self.steps))
+            before = np.searchsorted(self.steps, [[row.first_step] for row in self.rows])
+            first = done - np.maximum(1, np.round(share * (done - before)))
+            index = np.arange(len(self.steps))
             counted = (first <= index) & (index < done)
             counted &= ~np.isnan(values) | self.diverged[:, None]
         with np.errstate(invalid="ignore"):
@@ -152,6 +160,29 @@ def _labels(values: list[Any]) -> list[Any]:
     return [f"{x} {i}" if texts.count(x) > 1 else x for i, x in enumerate(texts, 1)]
 
 
+def labelled(places: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The places, with each value as tables show it."""
+    labels = {
+        name: dict(zip(map(_key, values), _labels(values), strict=True))
+        for name, values in _axes(places).items()
+    }
+    return [{name: labels[name][_key(x)] for name, x in place.items()} for place in places]
+
+
+def _of_methods(
+    places: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+) -> list[Mapping[str, Any]]:
+    """The settings of each lane's method. The sweep lists them in the order of its methods."""
+    listed = settings.get("methods", ())
+    names = settings.get("axes", {}).get("method") or [
+        x["method"].replace("_", "-") for x in listed
+    ]
+    known = {name: x | {"method": name} for name, x in zip(names, listed, strict=False)}
+    only = next(iter(known), None)
+    wanted = [place.get("method", only) for place in places]
+    return [known.setdefault(name, {"method": name} if name else {}) for name in wanted]
+
+
 def of(
     places: Sequence[Mapping[str, Any]],
     arrays: Mapping[str, np.ndarray],
@@ -162,17 +193,11 @@ def of(
     folders: Sequence[str | None] | None = None,
 ) -> LaneTable:
     """A table of these lanes, in the order of their axes."""
-    labels = {
-        name: dict(zip(map(_key, values), _labels(values), strict=True))
-        for name, values in _axes(places).items()
-    }
+    shared = {k: x for k, x in settings.items() if k not in ("kind", "axes", "methods")}
+    shared |= {"fork": fork} if fork else {}
     nothing = [None] * len(places)
-    rows = [
-        Row(place, {name: labels[name][_key(x)] for name, x in place.items()}, policy, folder)
-        for place, policy, folder in zip(
-            places, policies or nothing, folders or nothing, strict=True
-        )
-    ]
+    columns = places, labelled(places), [shared] * len(places), _of_methods(places, settings)
+    rows = [LaneRow(*x) for x in zip(*columns, policies or nothing, folders or nothing, strict=True)]
     arrays = {name: np.asarray(x) for name, x in arrays.items() if name != "step"}
     arrays["diverged"] = arrays["diverged"] == 1
     curves = (x for name, x in arrays.items() if x.ndim == 2 and not name.startswith(HELD_OUT))
@@ -191,10 +216,48 @@ def _from_grid(arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) ->
         name.removeprefix(LOGGED): x.reshape(len(places), *x.shape[len(axes) :])
         for name, x in arrays.items()
     }
-    return of(places, flat, settings, fork=settings.get("fork"))
+    fork, steps = settings.get("fork"), flat["reward"].shape[1]
+    by_source = {name: x[:, None] for name, x in flat.items() if name.startswith(HELD_OUT)}
+    last = [(fork["step"] if fork else 0) + steps] if by_source else []  # its only evaluation
+    return of(places, flat | by_source, settings, last, fork)
+
+
+def _selected(lanes: LaneTable, name: str) -> LaneTable:
+    """The lanes that `AXIS=VALUE,...` names. A method that lacks an axis is at all its values."""
+    for axis, text in lane_names.parsed(name).items():
+        if axis not in lanes.axes:  # which may name a setting that was not swept
+            fixed = ({**row.shared, **row.of_method} for row in lanes.rows)
+            require(
+                all(axis in x and lane_names.matches(x[axis], text) for x in fixed),
+                f"There is no axis {axis}. There are: {', '.join(lanes.axes)}.",
+            )
+            continue
+        matching = {
+            i
+            for i, row in enumerate(lanes.rows)
+            if axis in row.place and lane_names.matches(row.place[axis], text)
+        }
+        require(matching, f"{axis} has {lanes.axes[axis]}, not {text!r}.")
+        lanes = lanes.take(
+            [i for i, x in enumerate(lanes.rows) if i in matching or axis not in x.place]
+        )
+    return lanes
 
 
 def load(folder: Place) -> LaneTable:
+    """The lanes of `SWEEP`, or those of `SWEEP:AXIS=VALUE,...` or `SWEEP:best`."""
+    named = lane_names.split(str(folder))
+    if not named or named[2] or not (at(named[0]) / FILE).is_file():
+        return _read(folder)
+    sweep, name, _ = named
+    if name == lane_names.BEST:
+        best = at(sweep) / lane_names.BEST_FILE
+        require(best.is_file(), f"{sweep} has no best lane. Name one, as in {sweep}:seed=0.")
+        name = best.read_bytes().decode().strip()
+    return _selected(_read(sweep), name)
+
+
+def _read(folder: Place) -> LaneTable:
     path = at(folder)
     require((path / FILE).is_file(), f"{folder} does not hold a finished sweep.")
     with np.load(io.BytesIO((path / FILE).read_bytes())) as file:

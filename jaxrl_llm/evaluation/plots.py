@@ -20,7 +20,8 @@ _Place = Mapping[str, Any]
 
 
 def _label(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value).replace("$", r"\$")
+    text = f"{value:.3g}" if isinstance(value, float) else str(value)
+    return (text if len(text) <= 40 else f"{text[:20]}…{text[-19:]}").replace("$", r"\$")
 
 
 def _title(place: _Place) -> str:
@@ -120,7 +121,7 @@ def curves(
             marker = "o" if len(x) <= (25 if is_held_out else 1) else None
             (line,) = axes.plot(x, mean, color=colour, label=label, marker=marker, markersize=3)
             axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, lw=0)
-            handles[label] = line
+            handles[key] = line
         axes.set(
             xlabel="step", ylabel="held-out reward" if metric == "held_out" else _label(metric)
         )
@@ -133,8 +134,10 @@ def curves(
     if ax is None:
         figure.suptitle(f"Mean and 95% interval over {_seeds(lanes)}", fontsize="medium")
     if lines and ax is None:
-        named = list(handles)[:: math.ceil(len(handles) / _MOST_NAMED)]
-        figure.legend([handles[x] for x in named], named, title=title, loc="outside right upper")
+        named = list(handles.values())[:: math.ceil(len(handles) / _MOST_NAMED)]
+        labels = [str(line.get_label()) for line in named]
+        figure.legend(named, labels, title=title, loc="outside right upper")
+        figure.set_figwidth(figure.get_figwidth() + 0.08 * max(0, max(map(len, labels)) - 10))
     elif lines:
         axes.legend(title=title)
     return figure
@@ -160,7 +163,7 @@ def heat_map(
     scale = mpl.colors.Normalize(*((finite.min(), finite.max()) if finite.size else (0, 1)))
     drawn = []
     for axes, place in panels:
-        cells = {}
+        cells: dict[tuple[int, ...], int] = {}
         for i, (setting, _) in enumerate(lanes.by_setting):
             if _is_at(setting, place):
                 along = (

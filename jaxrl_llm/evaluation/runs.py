@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.evaluation import lane_table, over_seeds
-from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable, Row
+from jaxrl_llm.evaluation import joining, lane_table, over_seeds, tables
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable, LaneRow
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.storage.paths import Place
 
@@ -44,7 +44,8 @@ class Runs:
         """Read the results of a sweep from its folder.
 
         Args:
-            folder: The `out` that was given to `sweep`, which may be in a bucket.
+            folder: The `out` that was given to `sweep`, which may be in a bucket. For a part of
+                it, write `"FOLDER:AXIS=VALUE,..."`.
 
         Returns:
             The sweep's metrics. The policies are not loaded, so `policy` cannot be called.
@@ -53,6 +54,34 @@ class Runs:
             InputError: If the folder holds no results of a sweep.
         """
         return cls(lane_table.load(folder))
+
+    @classmethod
+    def join(cls, sweeps: "Sequence[Runs | Place] | Mapping[str, Runs | Place]") -> "Runs":
+        """Put several sweeps together, as in `Runs.join(["runs/grpo", "runs/mine"])`.
+
+        The method becomes an axis if the sweeps have different ones, and so does any setting of a
+        method that they fixed at different values. A lane that several of them have counts once.
+
+        Args:
+            sweeps: A list of `Runs` or of what `load` takes. To join sweeps that differ in more
+                than their methods, as in their task, model or steps, give a dict from a name to
+                each. The names become the axis `sweep`.
+
+        Returns:
+            A `Runs` with the lanes of them all.
+
+        Raises:
+            InputError: If the sweeps in a list differ in more than their methods, or have the
+                same lane with different results.
+        """
+        require(
+            isinstance(sweeps, Mapping | list | tuple) and sweeps,
+            f"Give a list of sweeps to join, or a dict from a name to each, not {sweeps!r:.60}.",
+        )
+        names = list(map(str, sweeps)) if isinstance(sweeps, Mapping) else None
+        given = sweeps.values() if isinstance(sweeps, Mapping) else sweeps
+        each = [lanes_of(x if isinstance(x, Runs) else cls.load(x)) for x in given]
+        return cls(joining.joined(each, names) if names or len(each) > 1 else each[0])
 
     @property
     def axes(self) -> dict[str, list[Any]]:
@@ -170,28 +199,77 @@ class Runs:
             A pandas `DataFrame` with a row for each lane. Its columns are the axes, `seed`,
                 `diverged`, and each metric's mean over the last tenth of the steps.
         """
-        names = dict.fromkeys(["diverged", "reward", *sorted(self._lanes.metrics)])
-        finals = {name: self._lanes.final(name) for name in names}
+        finals = tables.by_lane(self._lanes)
         return _frame([row.labels for row in self._lanes.rows], list(self._lanes.axes), finals)
 
-    def summary(self, metric: str = "reward", share: float = 0.1) -> "pd.DataFrame":
-        """Tabulate one metric's final value for each setting, averaged over the seeds.
+    def summary(self, metric: str | Sequence[str] = "reward", share: float = 0.1) -> "pd.DataFrame":
+        """Tabulate a metric's final value for each setting, averaged over the seeds.
 
         Lanes that diverged stay in the mean, because leaving them out would favour unstable
         settings. If one has no finite value, its setting's mean is NaN.
 
         Args:
-            metric: The name of a variable in `metrics`.
+            metric: The name of a variable in `metrics`, or a list of several.
             share: The fraction of the steps, at the end of each lane, to average over.
 
         Returns:
             A pandas `DataFrame` with a row for each setting. After the axes, its columns are
                 `mean`, `low` and `high` (the ends of Student's 95% interval, which are NaN with
-                fewer than two seeds), `diverged` (how many seeds did) and `seeds`.
+                fewer than two seeds), `diverged` (how many seeds did) and `seeds`. For a list, each
+                metric has the columns `NAME`, `NAME_low` and `NAME_high`.
         """
         lanes = self._lanes
-        columns = over_seeds.finals(lanes, metric, share)._asdict() | over_seeds.counts(lanes)
+        if isinstance(metric, str):
+            columns = over_seeds.finals(lanes, metric, share)._asdict() | over_seeds.counts(lanes)
+        else:
+            columns = tables.by_setting(lanes, metric, share)
         return _frame([setting for setting, _ in lanes.by_setting], list(lanes.axes)[:-1], columns)
+
+    def format_summary(
+        self, metrics: str | Sequence[str] | None = None, format: str = "text", share: float = 0.1
+    ) -> str:
+        """Write the summary of several metrics as a table, with a row for each setting.
+
+        Args:
+            metrics: The names of variables in `metrics`. None means any held-out score, and the
+                reward.
+            format: `"text"`, `"markdown"` or `"latex"`, whose cells are the mean ± half the 95%
+                interval, or `"csv"`, which has the unrounded columns of `summary`.
+            share: The fraction of the steps, at the end of each lane, to average over.
+
+        Returns:
+            The table's text. In LaTeX it is a `tabular`, which needs the package booktabs.
+        """
+        names = [metrics] if isinstance(metrics, str) else metrics
+        return tables.summary(self._lanes, names or tables.main_metrics(self._lanes), format, share)
+
+    def tuned(self, metric: str | None = None, share: float = 0.1) -> "Runs":
+        """Keep only each method's setting with the highest mean, with all its seeds.
+
+        That setting looks better than it is, because it was chosen for its score on these seeds.
+
+        Args:
+            metric: The name of a variable in `metrics`. None means `default_metric`.
+            share: The fraction of the steps, at the end of each lane, to average over.
+
+        Returns:
+            A `Runs` with one setting for each method, and for each `sweep` if that is an axis.
+
+        Raises:
+            InputError: If a method has no setting with a finite mean.
+        """
+        metric, lanes = metric or self.default_metric, self._lanes
+        rivals: dict[tuple[Any, ...], list[int]] = {}
+        for i, row in enumerate(lanes.rows):
+            rivals.setdefault((row.labels.get("method"), row.labels.get(joining.AXIS)), []).append(
+                i
+            )
+        kept = []
+        for (method, _), own in rivals.items():
+            best = over_seeds.best_setting(lanes.take(own), metric, share)
+            require(best, f"No setting of {method or 'the method'} has a finite mean of {metric}.")
+            kept += [own[i] for i in best]
+        return Runs(lanes.take(kept), self._dropped)
 
     def best(self, metric: str | None = None, share: float = 0.1) -> dict[str, Any]:
         """Find the best seed of the setting with the highest mean, as `SWEEP:best` does.
@@ -280,7 +358,7 @@ class Runs:
         sides = [name or (free.pop(0) if free else "") for name in (rows, columns)]
         return plots.heat_map(self._lanes, metric, share, sides, free, ax)
 
-    def _one(self, place: Mapping[str, Any]) -> Row:
+    def _one(self, place: Mapping[str, Any]) -> LaneRow:
         lanes = lanes_of(self.sel(**place))
         open_axes = [name for name, labels in lanes.axes.items() if len(labels) > 1]
         require(len(lanes.rows) == 1, f"Name one lane: give a value of {', '.join(open_axes)}.")

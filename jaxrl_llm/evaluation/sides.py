@@ -10,9 +10,10 @@ import pandas as pd
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation.results import Evaluation
-from jaxrl_llm.evaluation.runs import Runs
+from jaxrl_llm.evaluation.runs import Runs, lanes_of
 from jaxrl_llm.evaluation.scores import WHOLE
 from jaxrl_llm.settings import Generation, Prompting, stored
+from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.formats import FREE_SETTINGS, read_lines, read_settings
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, Place, at
 
@@ -76,32 +77,30 @@ def _run(path: AnyPath) -> Result:
 
 
 def _lanes(runs: Runs) -> list[Result]:
-    several = {name: x for name, x in runs.axes.items() if name != "seed" and len(x) > 1}
+    """The seeds of one setting. A saved lane with held-out problems is read as the run it is."""
+    lanes = lanes_of(runs)
+    several = {name: x for name, x in lanes.axes.items() if name != "seed" and len(x) > 1}
+    example = {k: x for k, x in lanes.rows[0].place.items() if k in several}
     require(
-        not several,
+        len(lanes.by_setting) == 1,
         f"This sweep has several settings, {several}. Choose one value of each, as in "
-        f"FOLDER:{','.join(f'{name}={x[0]}' for name, x in several.items())} or with Runs.sel.",
+        f"FOLDER:{lane_names.name_of(example)} or with Runs.sel.",
     )
-    names = [
-        name for name in ("held_out", "reward", *map(str, runs.metrics)) if name in runs.metrics
-    ]
-    finals = {name: runs.final(name).values.ravel() for name in names}
-    place = {name: x[0] for name, x in runs.axes.items() if name != "seed"} | runs.metrics.attrs
-    return [
-        Result(f"Seed {seed}", seed, {k: {WHOLE: x[i]} for k, x in finals.items()}, {}, None, place)
-        for i, seed in enumerate(runs.axes["seed"])
-    ]
-
-
-def _slice(runs: Runs, place: str) -> Runs:
-    """The part of a sweep that `AXIS=VALUE,...` names."""
-    for name, _, text in (part.strip().partition("=") for part in place.split(",") if part):
-        name, value = name.replace("-", "_"), text.replace("_", "-").lower()
-        number = pd.to_numeric(text, errors="coerce")
-        labels = runs.axes.get(name, [])
-        matches = [x for x in labels if x == number or str(x).replace("_", "-").lower() == value]
-        runs = runs.sel(**{name: matches[0] if matches else text})
-    return runs
+    names = [name for name in ("held_out", "reward", *lanes.metrics) if name in lanes.metrics]
+    finals = {name: lanes.final(name) for name in names}
+    results = []
+    for i, row in enumerate(lanes.rows):
+        seed, scores = row.place["seed"], {name: {WHOLE: x[i]} for name, x in finals.items()}
+        training = _training({**row.shared, **row.of_method, **row.place})
+        training["steps"] = row.shared.get("sweep_steps")
+        result = Result(row.folder or f"Seed {seed}", seed, scores, {}, None, training)
+        # The rule of `decide` holds for the one number of each seed that it looked at.
+        if row.folder and lanes.has("held_out") and "rule" not in training:
+            run = _run(at(row.folder))
+            rest = {name: x for name, x in scores.items() if name not in run.scores}
+            result = run._replace(scores=run.scores | rest)
+        results.append(result)
+    return results
 
 
 def _folder(path: AnyPath) -> list[Result]:
@@ -140,9 +139,9 @@ def read(side: Side) -> list[Result]:
         isinstance(side, Place) and side,
         f"Compare evaluations, slices of sweeps or folders such as run.out, not {side!r:.60}.",
     )
-    sweep, colon, place = str(side).rpartition(":")
-    if colon and "=" in place and not place.startswith("/"):  # that would be a URL's colon
-        return _lanes(_slice(Runs.load(sweep), place))
+    named = lane_names.split(str(side))
+    if named and not named[2] and (at(named[0]) / "metrics.npz").is_file():
+        return _lanes(Runs.load(side))
     results = []
     for path in dict.fromkeys(_paths(str(side))):
         inside: Iterable[AnyPath] = path.glob("*")

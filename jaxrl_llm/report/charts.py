@@ -38,9 +38,11 @@ def _ticks(low: float, high: float, finest: float = 0) -> list[float]:
     return [k * gap for k in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def chart(title: str, curves: Sequence[Curve], last_step: float) -> dict[str, Any]:
-    """The curves on shared axes, which run from step 0 to `last_step`."""
-    every = np.concatenate([x for each in curves for x in (each.values, each.low, each.high)])
+def chart(
+    title: str, curves: Sequence[Curve], last_step: float, alongside: Sequence[Curve] = ()
+) -> dict[str, Any]:
+    """The curves on axes from step 0 to `last_step`, which have room for those `alongside`."""
+    every = np.concatenate([x for c in (*curves, *alongside) for x in (c.values, c.low, c.high)])
     low, high = float(np.nanmin(every)), float(np.nanmax(every))
     margin = max(0.06 * (high - low), 1e-3 * abs(high)) if high > low else 0.1 * abs(high) or 1.0
     low, high, right = low - margin, high + margin, max(last_step, 1)

@@ -64,6 +64,12 @@ def read_log(path: AnyPath, choose: Callable[[list[int]], list[int]] = list) -> 
     return each_line(path, [step in kept for step in steps])
 
 
+def is_sweep(folder: AnyPath) -> bool:
+    config = folder / "config.json"
+    is_ours = config.is_file() and b'"format_version"' in config.read_bytes()
+    return is_ours and read_settings(folder).get("kind") == "sweep"
+
+
 def settings_of(folder: Place) -> dict[str, Any]:
     """A run's settings. Any other folder is refused."""
     config = at(folder) / "config.json"
@@ -75,8 +81,8 @@ def settings_of(folder: Place) -> dict[str, Any]:
     settings = read_settings(at(folder))
     require(
         settings.get("kind") != "sweep",
-        f"{folder} holds a sweep, whose results are its results.csv, curves.png and grid.png. "
-        "Give a folder that train wrote.",
+        f"{folder} holds a sweep, and a run is needed here. Name one of its lanes, as in "
+        f"{folder}:best.",
     )
     return settings
 

@@ -9,46 +9,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from jaxrl_llm import _outages
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.report import as_text, charts, completions, logs, responses, rounding, run_warnings
+from jaxrl_llm.report import charts, completions, logs, ordering, responses, rounding, run_warnings
 from jaxrl_llm.report.logs import Line, Logs
+from jaxrl_llm.report.templates import template
 from jaxrl_llm.storage import token_files
 from jaxrl_llm.storage.formats import CODE_SETTINGS, replace_file, writing
 from jaxrl_llm.storage.paths import AnyPath, Place, at
 
 _MOST_RUNS = 10  # the template has a colour for each
-_FIRST = ("reward", "margin", "preferred", "length", "truncated", "tied_groups", "entropy", "loss")
 _OPENING = b"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 """
-_SPEED = "/speed"  # no prefix has a slash
-_IN_PARTS = {"source": "{}", "collect": "Engine call {}"}  # metrics named PREFIX/PART/NAME
-
-
-def _place(name: str, prefixes: set[str]) -> tuple[str, str]:
-    """The section of a metric, and the heading of its part if that section has parts."""
-    prefix, _, rest = name.partition("/")
-    if prefix == "usage" or (prefix not in prefixes and "second" in name):
-        return _SPEED, ""
-    if prefix in _IN_PARTS and "/" in rest:
-        return prefix, _IN_PARTS[prefix].format(rest.partition("/")[0])
-    return prefix if prefix in prefixes else "", ""
-
-
-def _in_order(name: str) -> tuple[Any, ...]:
-    """Sorts the main metrics first, and then by name, with `collect/2` before `collect/10`."""
-    prefix, _, rest = name.partition("/")
-    part, _, own = rest.partition("/") if prefix in _IN_PARTS else ("", "", name)
-    first = _FIRST.index(own) if own in _FIRST else len(_FIRST)
-    part = part.zfill(9) if part.isdecimal() else part
-    return part, first, not name.endswith("/mean"), name.count("/"), name
 
 
 def _sections(runs: Sequence[Logs], last_step: float) -> dict[str, dict[str, Any]]:
@@ -58,15 +36,15 @@ def _sections(runs: Sequence[Logs], last_step: float) -> dict[str, dict[str, Any
     """
     names = {name for run in runs for name in run.metrics} - {"step"}
     prefixes = {name.partition("/")[0] for name in names if "/" in name}
-    titles = ("", *_IN_PARTS, *sorted(prefixes), _SPEED)
+    titles = ("", *ordering.IN_PARTS, *sorted(prefixes), ordering.SPEED)
     sections: dict[str, dict[str, Any]] = {title: {} for title in titles}
     clean = [dataclasses.replace(x, metrics=rounding.without_noise(x.metrics)) for x in runs]
-    for name in sorted(names, key=_in_order):
+    for name in sorted(names, key=ordering.in_order):
         logged, values = (np.concatenate([x.known(name) for x in each]) for each in (runs, clean))
         is_a_score = re.fullmatch(r"(.*/)?reward|(.*/)?monitor/.*|objective/.*/mean", name)
         if not (logged.any() or (is_a_score and logged.size)):
             continue
-        section, heading = _place(name, prefixes)
+        section, heading = ordering.place(name, prefixes)
         part = sections[section].setdefault(heading, {"charts": [], "constants": {}, "noise": []})
         curves = [
             charts.curve(i, run.metrics["step"], run.metrics[name])
@@ -148,15 +126,6 @@ def _summary(name: str, run: Logs, folders: Sequence[AnyPath]) -> dict[str, Any]
     }
 
 
-@functools.cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader(__package__, ".")
-    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    pages.filters |= {"text": as_text.text, "turns": as_text.turns, "number": as_text.number}
-    pages.filters["response"] = responses.LoggedResponse
-    return pages.get_template("report.html.jinja")
-
-
 def _page(named: Mapping[str, Place], live: bool, stored_in: AnyPath | None) -> str:
     runs, elsewhere = [*map(logs.read, named.values())], [stored_in] if stored_in else []
     summaries = [
@@ -169,7 +138,7 @@ def _page(named: Mapping[str, Place], live: bool, stored_in: AnyPath | None) -> 
         name for run in runs for name in run.settings if name not in CODE_SETTINGS
     )
     settings = {name: [run.settings.get(name, "—") for run in runs] for name in names}
-    return _template().render(
+    return template("report").render(
         live=live,
         completions=completions.Completions([x for group in groups for x in group["shown"]]),
         runs=summaries,
@@ -178,6 +147,18 @@ def _page(named: Mapping[str, Place], live: bool, stored_in: AnyPath | None) -> 
         differing={name: row for name, row in settings.items() if row.count(row[0]) < len(row)},
         shared={name: row[:1] for name, row in settings.items() if row.count(row[0]) == len(row)},
     )
+
+
+def _sweep_page(named: Mapping[str, Place], home: AnyPath) -> str:
+    from jaxrl_llm.evaluation.runs import Runs, lanes_of
+    from jaxrl_llm.report import sweep_page
+
+    loaded = {name: Runs.load(folder) for name, folder in named.items()}
+    try:
+        runs = Runs.join(list(loaded.values()))
+    except InputError:  # they differ in more than their methods
+        runs = Runs.join(loaded)
+    return sweep_page.page(lanes_of(runs), home)
 
 
 def _is_replaceable(path: AnyPath) -> bool:
@@ -213,10 +194,12 @@ def write(run_folders: Sequence[Place], out: Place) -> None:
     ```
 
     The page shows the runs' metrics, held-out scores, warnings, sample completions and settings. It
-    needs no other files, and all the text from the runs is escaped.
+    needs no other files, and all the text from the runs is escaped. The page of a sweep, or of
+    several joined, ranks their settings, shows their curves over seeds and opens any lane.
 
     Args:
-        run_folders: A list of 1 to 10 run folders, which may be in a bucket.
+        run_folders: A list of 1 to 10 run folders, which may be in a bucket. A lane, written
+            `"SWEEP:AXIS=VALUE,..."`, is a run. They may instead all be sweeps' folders.
         out: The file to write, whose name must end in `.html`. An earlier report is replaced.
 
     Raises:
@@ -250,7 +233,11 @@ def write_file(
     places = [PurePosixPath("/", str(folder)) for folder in given]
     root = os.path.commonpath([place.parent for place in places])
     names = (str(place.relative_to(root)) for place in places)
-    page = _page(dict(zip(names, given.values(), strict=True)), live, stored_in)
+    named = dict(zip(names, given.values(), strict=True))
+    if all(map(logs.is_sweep, given)):
+        page = _sweep_page(named, path.parent)
+    else:
+        page = _page(named, live, stored_in)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, page.encode(errors="replace"))  # JSON allows lone surrogates

@@ -1,18 +1,13 @@
 """The results that a sweep writes into its folder."""
 
 import io
-from typing import Any
 
-from jaxrl_llm.evaluation import lane_table, over_seeds
+from jaxrl_llm.evaluation import lane_table, over_seeds, tables
 from jaxrl_llm.evaluation.runs import Runs, lanes_of
+from jaxrl_llm.report import sweep_page
 from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.formats import replace_file
 from jaxrl_llm.storage.paths import AnyPath
-
-
-def _as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from reading a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 def _plots(runs: Runs) -> dict[str, bytes]:
@@ -37,13 +32,14 @@ def save(runs: Runs, folder: AnyPath) -> None:
     """Write the metrics, the table, the best lane's name, the plots and the report."""
     lanes = lanes_of(runs)
     replace_file(folder / lane_table.FILE, lanes.as_bytes())
-    table = runs.table().map(_as_text).rename(columns=_as_text)
-    replace_file(folder / "results.csv", table.to_csv(index=False))
+    found = {name: [row.labels.get(name) for row in lanes.rows] for name in lanes.axes}
+    replace_file(folder / "results.csv", tables.as_csv(found | tables.by_lane(lanes)))
     if (best := over_seeds.best_lane(lanes, runs.default_metric)) is not None:
         replace_file(
             folder / lane_names.BEST_FILE, f"{lane_names.name_of(lanes.rows[best].place)}\n"
         )
     else:
         (folder / lane_names.BEST_FILE).unlink(missing_ok=True)
+    replace_file(folder / "report.html", sweep_page.page(lanes).encode(errors="replace"))
     for name, content in _plots(runs).items():
         replace_file(folder / name, content)

@@ -43,7 +43,7 @@ class Page(HTMLParser):
         self.tags.append((tag, attrs))
         if "aria-label" in attrs:
             self._lines = self.charts[attrs["aria-label"].removesuffix(" by step")] = []
-        if tag == "polyline":
+        if tag == "polyline" and self.charts:
             self._lines.append(np.array([x.split(",") for x in attrs["points"].split()], float))
 
     def handle_data(self, data):

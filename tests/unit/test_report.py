@@ -125,7 +125,7 @@ def test_the_command_rebuilds_the_page_of_a_run_killed_in_mid_line(tmp_path, mon
         ("", "", "nowhere", "nowhere is not a run folder"),
         ("", "", "a/metrics.jsonl", "is not a run folder"),
         ("config.json", '{"model_type": "llama"}', "a", "a is not a run folder"),
-        ("config.json", '{"format_version": 1, "settings": {"kind": "sweep"}}', "a", "a sweep"),
+        ("config.json", '{"format_version": 1, "settings": {"kind": "sweep"}}', "a", "finished"),
         ("config.json", '{"format_version": 9, "settings": {}}', "a", "version 9.*Upgrade"),
         ("metrics.jsonl", '{"step": 1, "rew\n', "a", "metrics.jsonl has a line that is not JSON"),
         ("samples.jsonl", '{"step": 1}\n[]\n', "a", "Line 2 of .*samples.jsonl has no step"),

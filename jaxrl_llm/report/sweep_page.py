@@ -1,0 +1,214 @@
+"""A sweep's page: its settings ranked, their curves over seeds, and a panel for each lane."""
+
+import functools
+import os
+import re
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl_llm.evaluation import over_seeds, tables
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable
+from jaxrl_llm.report import charts, ordering, rounding
+from jaxrl_llm.report.templates import template
+from jaxrl_llm.storage import lane_names
+from jaxrl_llm.storage import lanes as stored_lanes
+from jaxrl_llm.storage.formats import CODE_SETTINGS
+from jaxrl_llm.storage.paths import AnyPath, at
+
+_COLOURS = 10  # the settings that share a chart
+_POINTS = 50  # along a curve
+# These keep the page of any sweep to a few megabytes.
+_MOST_SETTINGS, _MOST_LANES, _MOST_LANE_CHARTS, _MOST_SETTING_CHARTS = 1000, 2000, 4000, 100
+
+
+def _ranked(lanes: LaneTable, metric: str) -> list[int]:
+    """The settings, from the highest mean down."""
+    means = over_seeds.finals(lanes, metric).mean
+    return list(np.argsort(np.where(np.isfinite(means), -means, np.inf), kind="stable").tolist())
+
+
+def _coloured(lanes: LaneTable, ranked: Sequence[int]) -> list[int]:
+    """The settings that the charts show: each method's best, and then the next best."""
+    best: dict[Any, int] = {}
+    for i in ranked:
+        best.setdefault(lanes.by_setting[i][0].get("method"), i)
+    return sorted(list(dict.fromkeys([*best.values(), *ranked]))[:_COLOURS])
+
+
+def _metrics_shown(lanes: LaneTable) -> list[str]:
+    """Those that vary by more than rounding, with the main ones first. Timings are left out."""
+    main = [over_seeds.curve_of(lanes, name) for name in tables.main_metrics(lanes)]
+    curves = {name: x for name, x in lanes.metrics.items() if x.ndim == 2}
+    clean = rounding.without_noise({k: x for k, x in curves.items() if not k.startswith(HELD_OUT)})
+    prefixes = {name.partition("/")[0] for name in curves if "/" in name}
+    varying = []
+    for name in sorted(curves, key=ordering.in_order):
+        values = clean.get(name, curves[name])
+        values = values[np.isfinite(values)]
+        is_idle = ordering.place(name, prefixes)[0] == ordering.SPEED or name.endswith("/problems")
+        if values.size and (name in main or not (is_idle or rounding.is_constant(values))):
+            varying.append(name)
+    first = [name for name in main if name in varying]
+    return list(dict.fromkeys([*map(str, first), *varying]))
+
+
+def _title(metric: str) -> str:
+    return re.sub(f"^{HELD_OUT}", "held-out ", metric)
+
+
+def _curves(lanes: LaneTable, metric: str, colours: Mapping[int, int]) -> dict[int, charts.Curve]:
+    """The mean and the interval of each of these settings that has a value."""
+    steps, (mean, low, high) = over_seeds.curves(lanes, metric, _POINTS)
+    return {
+        i: charts.curve(colour, steps, mean[i], (low[i], high[i]))
+        for i, colour in colours.items()
+        if np.isfinite(mean[i]).any()
+    }
+
+
+def _sections(lanes: LaneTable, metrics: Sequence[str], last_step: int) -> dict[str, list[Any]]:
+    """A chart for each metric, with a curve for each setting of `lanes`."""
+    prefixes = {name.partition("/")[0] for name in metrics if "/" in name}
+    found: dict[str, list[Any]] = {"held_out": [], "": []}
+    for name in metrics:
+        if curves := _curves(lanes, name, {i: i for i in range(len(lanes.by_setting))}):
+            chart = charts.chart(_title(name), list(curves.values()), last_step)
+            found.setdefault(ordering.place(name, prefixes)[0], []).append(chart)
+    return {prefix: each for prefix, each in found.items() if each}
+
+
+@functools.cache
+def _points() -> np.ndarray:
+    """The text of each point of a chart, by its x and y. After the last y comes a missing one."""
+    return np.array([[*(f"{x},{y} " for y in range(101)), ""] for x in range(101)], object)
+
+
+def _lane_charts(lanes: LaneTable, metric: str, last_step: int) -> list[dict[str, Any] | None]:
+    """Each lane's own curve, laid out for all the lanes at once."""
+    steps, values = over_seeds.lane_curves(lanes, metric, _POINTS)
+    known = np.isfinite(values)
+    values = np.where(known, values, np.nan).astype(float)
+    low, high = np.fmin.reduce(values, 1)[:, None], np.fmax.reduce(values, 1)[:, None]
+    with np.errstate(invalid="ignore"):
+        down = np.where(high > low, 100 * (high - values) / (high - low), 50)
+    across = np.round(100 * steps / last_step).astype(int)
+    points = _points()[across, np.where(known, np.round(down), 101).astype(int)].tolist()
+    columns = points, known.sum(1), low[:, 0], high[:, 0], lanes.final(metric)
+    title = _title(metric)
+    return [
+        {"title": title, "points": "".join(line), "count": n, "low": a, "high": b, "final": final}
+        if n
+        else None
+        for line, n, a, b, final in zip(*columns, strict=True)
+    ]
+
+
+def _links(lanes: LaneTable, home: AnyPath | None) -> list[str | None]:
+    """The address of each lane's own page, if it has one, from a page in the folder `home`."""
+
+    @functools.cache
+    def pages_of(name: str) -> dict[str, str]:
+        sweep = at(name).resolve()
+        folder = home.resolve() if home else sweep
+        if folder != sweep and not (isinstance(sweep, Path) and isinstance(folder, Path)):
+            return {}
+        way = "" if folder == sweep else Path(os.path.relpath(str(sweep), str(folder))).as_posix()
+        pages = stored_lanes.pages(sweep).items()
+        return {lane: urllib.parse.quote(f"{way}/{x}" if way else x) for lane, x in pages}
+
+    named = (lane_names.split(row.folder or "") for row in lanes.rows)
+    return [pages_of(x[0]).get(x[1]) if x else None for x in named]
+
+
+def _panels(lanes: LaneTable, metrics: Sequence[str], last_step: int) -> list[dict[str, Any]]:
+    """What each lane's panel shows."""
+    shown = metrics[: max(1, _MOST_LANE_CHARTS // len(lanes.rows))]
+    by_metric = [_lane_charts(lanes, name, last_step) for name in shown]
+    return [
+        {
+            "last_step": lanes.last_steps[i],
+            "charts": [each[i] for each in by_metric if each[i]],
+            "left_out": len(metrics) - len(shown),
+        }
+        for i in range(len(lanes.rows))
+    ]
+
+
+def _settings(lanes: LaneTable) -> dict[str, Any]:
+    """The settings that are not swept, with a column for each method and each joined sweep."""
+    rows = {(id(row.shared), id(row.of_method)): row for row in lanes.rows}.values()
+    each = [{**row.shared, **row.of_method, **dict.fromkeys(row.place, "swept")} for row in rows]
+    for settings, row in zip(each, rows, strict=True):
+        settings |= {k: row.place[k] for k in ("sweep", "method") if k in row.place}
+    names = dict.fromkeys(k for x in each for k in x if k not in (*CODE_SETTINGS, "seed"))
+    table = {name: [x.get(name, "—") for x in each] for name in names}
+    return {
+        "differing": {k: row for k, row in table.items() if row.count(row[0]) < len(row)},
+        "shared": {k: row[:1] for k, row in table.items() if row.count(row[0]) == len(row)},
+    }
+
+
+def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
+    """The HTML of a page for the folder `home`, which is by default the sweep's own."""
+    metric, metrics = over_seeds.default_metric(lanes), _metrics_shown(lanes)
+    ranked, last_step = _ranked(lanes, metric), max(int(lanes.steps.max(initial=1)), 1)
+    coloured, listed = _coloured(lanes, ranked), ranked[:_MOST_SETTINGS]
+    seeds = [own for _, own in lanes.by_setting]
+    first_rows = [lanes.rows[own[0]].place for own in seeds]
+    names = [lane_names.name_of({k: x for k, x in at.items() if k != "seed"}) for at in first_rows]
+
+    opened = [i for setting in listed for i in seeds[setting]][:_MOST_LANES]
+    links, best = _links(lanes, home), over_seeds.best_lane(lanes, metric)
+    inside = [i for i in opened if not links[i]]
+    panels = _panels(lanes.take(inside), metrics, last_step) if inside else []
+    final = lanes.final(metric)
+    about = {
+        i: {
+            "id": f"lane{i}",
+            "name": lane_names.name_of(lanes.rows[i].place),
+            "row": lanes.rows[i],
+            "href": links[i] or f"#lane{i}",
+            "diverged": lanes.diverged[i],
+            "final": final[i],
+        }
+        for i in opened
+    }
+
+    one_each = []
+    if len(ranked) > _COLOURS and (curve := over_seeds.curve_of(lanes, metric)):
+        drawn = _curves(lanes, curve, dict.fromkeys(sorted(ranked[:_MOST_SETTING_CHARTS]), 0))
+        one_each = [
+            charts.chart(names[i], [x], last_step, [*drawn.values()]) for i, x in drawn.items()
+        ]
+    main = tables.main_metrics(lanes)
+    cells = {name: tables.with_intervals(over_seeds.finals(lanes, name)) for name in main}
+    return template("sweep").render(
+        methods=list(dict.fromkeys(str(row.of_method.get("method", "")) for row in lanes.rows)),
+        tasks=list(dict.fromkeys(str(row.shared.get("task", "")) for row in lanes.rows)),
+        counts={"lanes": len(lanes.rows), "settings": len(seeds), "opened": len(opened)},
+        last_step=last_step,
+        diverged=int(lanes.diverged.sum()),
+        single=all(len(own) == 1 for own in seeds),
+        metric=metric,
+        best=about.get(best) if best is not None else None,
+        axes=list(lanes.axes)[:-1],
+        columns=main,
+        rows=[
+            {
+                "labels": lanes.by_setting[i][0],
+                "colour": coloured.index(i) if i in coloured else None,
+                "cells": [cells[name][i] for name in main],
+                "lanes": [about[lane] for lane in seeds[i] if lane in about],
+            }
+            for i in listed
+        ],
+        keys=[names[i] or "mean" for i in coloured],
+        sections=_sections(lanes.take([x for i in coloured for x in seeds[i]]), metrics, last_step),
+        one_each=one_each,
+        panels=[about[i] | panel for i, panel in zip(inside, panels, strict=True)],
+        **_settings(lanes),
+    )
