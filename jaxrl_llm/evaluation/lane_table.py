@@ -197,7 +197,9 @@ def of(
     shared |= {"fork": fork} if fork else {}
     nothing = [None] * len(places)
     columns = places, labelled(places), [shared] * len(places), _of_methods(places, settings)
-    rows = [LaneRow(*x) for x in zip(*columns, policies or nothing, folders or nothing, strict=True)]
+    rows = [
+        LaneRow(*x) for x in zip(*columns, policies or nothing, folders or nothing, strict=True)
+    ]
     arrays = {name: np.asarray(x) for name, x in arrays.items() if name != "step"}
     arrays["diverged"] = arrays["diverged"] == 1
     curves = (x for name, x in arrays.items() if x.ndim == 2 and not name.startswith(HELD_OUT))

@@ -172,7 +172,8 @@ def test_the_summary_command_joins_folders_and_parts_of_them(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     made(RAGGED, out=tmp_path / "a")
     made({"rloo": {"lr": [0.5, 2.0]}}, out=tmp_path / "b")
-    assert main(["summary", "a:window=4", "b", "--best", "--out", "t.csv", "--figure", "f/curves.svg"]) == 0
+    words = "summary a:window=4 b --best --out t.csv --figure f/curves.svg"
+    assert main(words.split()) == 0
     table = pd.read_csv("t.csv")
     assert table["lr"].tolist() == [1, 0.01, 2]
     assert "mine, lr=0.01, window=4" in (tmp_path / "f/curves.svg").read_text()
