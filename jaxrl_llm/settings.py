@@ -121,7 +121,7 @@ class Devices:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """When a run saves, evaluates and stops, and what it logs. These are keywords of `train`."""
+    """When a run saves, evaluates and stops, and what it logs. Keywords of `train` and `sweep`."""
 
     checkpoint_every: int | None = setting(None, on_resuming="free")
     """Steps between checkpoints: by default 20 with a language model. The last is saved too."""
@@ -141,6 +141,9 @@ class Schedule:
     """Send the metrics there too. Repeat for both."""
     profile: bool = setting(False, on_resuming="unstored", repeated_by_config=False)
     """Write a trace of the second step into the run folder, for Perfetto or XProf."""
+
+
+SWEEP_CHECKPOINT_MINUTES = 1.0  # a sweep has no default number of steps between checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)

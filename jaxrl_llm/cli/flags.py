@@ -16,6 +16,7 @@ from jaxrl_llm.cli.launch import Launch
 from jaxrl_llm.cli.presets import PRESETS
 from jaxrl_llm.cli.rewards import Grading
 from jaxrl_llm.settings import (
+    SWEEP_CHECKPOINT_MINUTES,
     Devices,
     Generation,
     LaneLimits,
@@ -126,7 +127,7 @@ class PlanCommand(Train, LaneLimits):
 
 @command(without=("sampler_devices",))
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Common, LaneLimits, Launch):
+class Sweep(Common, LaneLimits, Schedule, Launch):
     """Train a grid of hyperparameters times seeds as one compiled program.
 
     Example: jaxrl-llm sweep grpo mo-grpo --task bandit --grid lr=0.01,0.1 --seeds 8 --out runs/grid
@@ -137,8 +138,14 @@ class Sweep(Common, LaneLimits, Launch):
     )
     """One method as for train, or several to compare."""
     grid: list[list[str]] = setting([], metavar="NAME=A,B,...")
-    """An axis: any setting of the method, group or prompts. Repeat for several."""
+    """An axis: any setting of a method, temperature or lora_rank. METHOD:NAME=A,B is an axis of
+    that method alone. Repeat for several."""
     seeds: int = 1
     """Seeds for each setting, counting from 0."""
     out: str | None = setting(None, repeated_by_config=False)
-    """The folder for results.csv and the plots: by default a new one under runs/."""
+    """The sweep's folder: by default a new one under runs/. The same one resumes its lanes, and
+    gains any new ones. Each is a run, as in OUT:lr=0.1,seed=0."""
+    checkpoint_every: int | None = setting(None, on_resuming="free")
+    """Steps between checkpoints: by default only minutes count. The last step is saved too."""
+    checkpoint_minutes: float = setting(SWEEP_CHECKPOINT_MINUTES, on_resuming="unstored")
+    """Also save after a step that ends this long after the last checkpoint."""

@@ -1,11 +1,12 @@
 """Build the task and the method's settings that the common flags describe."""
 
 import dataclasses
+import datetime
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from jaxrl_llm import settings, tasks
+from jaxrl_llm import hosts, settings, tasks
 from jaxrl_llm.cli import inheritance, values
 from jaxrl_llm.cli.data import DataFlags
 from jaxrl_llm.cli.episodes import Episodes
@@ -18,6 +19,8 @@ from jaxrl_llm.run.stored import StoredJob
 from jaxrl_llm.settings import Generation, Loading, Prompting
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.storage.formats import checkpoint_step, run_folder
+from jaxrl_llm.storage.outputs import require_shared
+from jaxrl_llm.storage.paths import AnyPath, at
 
 _Flags = TypeVar("_Flags", bound=Common)
 _SUMS_LORA_LR = 3e-4
@@ -130,6 +133,13 @@ def task(flags: Common, methods: Sequence[Method], resuming: bool = False) -> An
 def steps(flags: Common, task: Any) -> int:
     default = 200 if isinstance(task, tasks.DeviceTask) else 20
     return default if flags.steps is None else flags.steps
+
+
+def out_folder(given: str | None, name: str) -> AnyPath:
+    """The folder that was given, or a new one. Whether the hosts can use it is checked at once."""
+    out = at(given or hosts.first(f"runs/{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"))
+    require_shared(out)
+    return out
 
 
 def method_settings(flags: Common) -> dict[str, Any]:

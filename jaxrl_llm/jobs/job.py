@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxrl_llm import hosts
+from jaxrl_llm.method import Method
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import RolloutSource
@@ -19,7 +19,7 @@ from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.settings import Devices
 from jaxrl_llm.step.sizes import Sizes
-from jaxrl_llm.storage.paths import AnyPath
+from jaxrl_llm.storage.paths import AnyPath, Place
 
 Blaming = Callable[[], contextlib.AbstractContextManager[Any]]
 """Makes a context for running the methods' own code, which explains what that raises."""
@@ -43,19 +43,25 @@ class Job:
     more_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # to store
     fork: Fork | None = None
     blaming: Blaming = contextlib.nullcontext
-    _own_inputs: dict[int, OwnInputs] = dataclasses.field(default_factory=dict)  # by group's id
+    _adapted: dict[str, Policy] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _sources(self) -> Sources:
         return Sources(self.policy, self.teacher, self.task, self.timetable.steps, self.progress)
 
+    def policy_of(self, group: LaneGroup) -> Policy:
+        """The policy with a group's swept LoRA adapters."""
+        if (key := repr(group.adapters)) not in self._adapted:
+            self._adapted[key] = group.with_adapters(self.policy)
+        return self._adapted[key]
+
     def source(self, group: LaneGroup, compiler: Callable[..., RunCompiler]) -> RolloutSource:
         """The source of rollouts for one group of lanes."""
-        source = self._sources.make(group.general, self.sizes, compiler)
+        source = self._sources.make(group.general, self.policy_of(group), self.sizes, compiler)
         fullest = source.setup.replace(method=group.fullest)
         width = source.widest_prompts().tokens.shape[-1]
         with self.blaming():
-            own = self._own_inputs[id(group)] = OwnInputs.of(fullest.columns, source.collected)
+            own = _own_inputs(source)
             if own.collected:  # whose shapes `prepare` could not know
                 checks.try_group(group, len(fullest.reward_names), fullest.num_prompts, own)
         sizes = checks.for_terms(fullest, width, self.progress, own).sizes
@@ -63,23 +69,28 @@ class Job:
         source.compiler.setup = source.setup.replace(sizes=sizes, stacked_optimizer=stacked)
         return source
 
-    def described(
-        self, first: Mapping[str, Any], last: Mapping[str, Any], source: RolloutSource
-    ) -> dict[str, Any]:
-        """The settings to store, between those of a run or a sweep alone. All hosts must agree."""
-        found = {**first, **self.policy.describe(), **self.task.describe()}
-        found |= {**identity.describe_teacher(self.teacher), **last, **self.more_settings}
-        hosts.require_same(folder.plain(found))
-        if self.out or self.fork:
-            methods = [group.fullest for group in self.groups]
-            own = [self._own_inputs[id(group)] for group in self.groups]
-            found |= identity.describe_code(methods, self.task, source.setup.num_prompts, own)
-        return found
+    def described(self, policy: Policy, teacher: Policy | None) -> dict[str, Any]:
+        """The settings to store of these models and of the task."""
+        found = policy.describe() | self._of_task | identity.describe_teacher(teacher)
+        return found | dict(self.more_settings)
+
+    @functools.cached_property
+    def _of_task(self) -> dict[str, Any]:
+        return dict(self.task.describe())
+
+    def code(self, methods: Sequence[Method], sources: Sequence[RolloutSource]) -> dict[str, Any]:
+        """The record of the code of these methods, each with its source, and of the rewards'."""
+        own, num_prompts = [*map(_own_inputs, sources)], sources[0].setup.num_prompts
+        return identity.describe_code(methods, self.task, num_prompts, own)
 
     def claim(
-        self, described: Mapping[str, Any]
+        self, out: Place | None, described: Mapping[str, Any]
     ) -> contextlib.AbstractContextManager[tuple[AnyPath | None, folder.Folder | None]]:
         """Hold `out`, if there is one. Every host gets its path, and the first host its files."""
-        if self.out is None:
+        if not out:
             return contextlib.nullcontext((None, None))
-        return folder.claim(self.out, described, self.progress)
+        return folder.claim(out, described, self.progress)
+
+
+def _own_inputs(source: RolloutSource) -> OwnInputs:
+    return OwnInputs.of(source.setup.columns, source.collected)

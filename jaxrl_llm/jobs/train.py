@@ -20,7 +20,7 @@ from jaxrl_llm.rollouts.text_source import TextSource
 from jaxrl_llm.run import checks, folder, forking, identity, trackers
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Callback, Timetable, loop
-from jaxrl_llm.run.record import RunRecord
+from jaxrl_llm.run.run_record import RunRecord
 from jaxrl_llm.settings import Devices, Schedule, stored, values
 from jaxrl_llm.step.state import shared_inputs
 from jaxrl_llm.storage.paths import AnyPath, Place
@@ -209,10 +209,14 @@ def train_run(job: Job, donate: bool) -> Run:
     own |= {name: getattr(timetable, name) for name in stored(Schedule)}
     own |= {name: getattr(devices, name) for name in stored(Devices)}
     own |= identity.describe_for_evaluation(method, job.given_policy)
-    config = job.described({"kind": "run"} | identity.describe(method), own, source)
+    config = {"kind": "run"} | identity.describe(method)
+    config |= job.described(job.policy, job.teacher) | own
+    hosts.require_same(folder.plain(config))
+    if job.out or job.fork:
+        config |= job.code([group.fullest], [source])
 
     with ExitStack() as stack:
-        path, files = stack.enter_context(job.claim(config))
+        path, files = stack.enter_context(job.claim(job.out, config))
         record = RunRecord(path, files, config, job.progress)
         source.load_rewards(sizes.mesh)
         state = record.resume(source.start(seed), steps)
@@ -230,7 +234,7 @@ def train_run(job: Job, donate: bool) -> Run:
                     timetable.track, files.local, config, record.saved_step
                 )
                 stack.callback(files.output.upload)  # what the trackers write as they close
-                record.tracker = stack.enter_context(tracking)
+                record.lane.tracker = stack.enter_context(tracking)
         for note in checks.idle_parts(source.setup, steps):
             job.progress.say(note)
         with stopping.deferred():
@@ -238,4 +242,4 @@ def train_run(job: Job, donate: bool) -> Run:
     trained, memory = job.given_policy.replace(params=state.params), jax.device_get(state.memory)
     variables = jax.device_get(shared_inputs(state))
     del variables["step"]
-    return Run(trained, record.metrics(), record.held_out, memory, record.path, variables)
+    return Run(trained, record.metrics(), record.lane.held_out, memory, record.path, variables)

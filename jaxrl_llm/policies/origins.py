@@ -23,6 +23,7 @@ from jaxrl_llm.storage.formats import (
     run_folder,
     saved_steps,
 )
+from jaxrl_llm.storage.lane_paths import LanePath
 from jaxrl_llm.storage.paths import AnyPath, Place, at
 
 if TYPE_CHECKING:
@@ -74,6 +75,10 @@ def run_settings(model: Place) -> dict[str, Any] | None:
     if not config.is_file() or "format_version" not in hub.read_json(config):
         return None
     settings = read_settings(folder)
+    require(
+        settings.get("kind") != "sweep" or at(model).name == START,
+        f"{model} is a sweep. Name one of its lanes, as in {model}:best or {model}:AXIS=VALUE,...",
+    )
     is_run = settings.get("kind") == "run" or at(model).name == START
     require(
         is_run and settings.get("model", "tiny") != "tiny",
@@ -84,6 +89,8 @@ def run_settings(model: Place) -> dict[str, Any] | None:
 
 def full_name(model: Place) -> str:
     """A name for `model` that works from any folder, and that RUN/best cannot move away from."""
+    if isinstance(lane := at(model), LanePath):
+        model = lane.in_full()
     step = checkpoint_step(model)
     if step is None:
         return hub.name_of(model)

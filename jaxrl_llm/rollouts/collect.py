@@ -24,10 +24,10 @@ from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts import padding, replaying
 from jaxrl_llm.rollouts.compiler import RunCompiler
-from jaxrl_llm.rollouts.source import Logs, check_range, pair_lines, stacked
+from jaxrl_llm.rollouts.source import Logs, check_range, of_each_lane, pair_lines, stacked
 from jaxrl_llm.rollouts.step_rewards import StepRewards
 from jaxrl_llm.rollouts.timing import Stopwatch
-from jaxrl_llm.sampling.engine import Draw, Engine, Meanwhile
+from jaxrl_llm.sampling.engine import Draw, Engine, Meanwhile, Place
 from jaxrl_llm.sampling.generate import Sampler
 from jaxrl_llm.step import carry, order, responding
 from jaxrl_llm.step.carry import Carried
@@ -153,17 +153,23 @@ class Collector:
 
         assert experience is not None
         check_range(self.compiler, experience.lowest, experience.highest)
-        logs: Logs = {}
         if not state.step.shape:
             slow = _CPU_OVERLAP if setup.sizes.platform == "cpu" else _ACCELERATOR_OVERLAP
             self._grading_is_slow = max(hosts.gather(rewards.seconds)) > slow
-            trained = shown = experience.rollout
-            if first_graded and setup.needs.pairs:  # a pair is shown with its whole group
-                shown = first_graded.map_responses(lambda x: x[:, : setup.method.group])
-            logs = rewards.samples.logs(shown)
-            if setup.needs.pairs and not self.data.task.has_episodes:
-                logs["pairs"] = pair_lines(trained, experience.kept, self.data.written(trained))
+        shown = experience.rollout, experience.kept, first_graded if setup.needs.pairs else None
+        logs = of_each_lane(state.step.shape, partial(self._logs, rewards), *shown)
         return Collected(experience, rewards.metrics(), logs, state.carried)
+
+    def _logs(
+        self, rewards: StepRewards, lane: Place, trained: Rollout, kept: Any, whole: Rollout | None
+    ) -> Logs:
+        """A lane's samples and pairs. A pair is shown with the `whole` group that it came from."""
+        setup = self.compiler.setup
+        shown = whole.map_responses(lambda x: x[:, : setup.method.group]) if whole else trained
+        logs = rewards.samples[lane].logs(shown)
+        if setup.needs.pairs and not self.data.task.has_episodes:
+            logs["pairs"] = pair_lines(trained, kept, self.data.written(trained))
+        return logs
 
     def sample(
         self,

@@ -52,20 +52,13 @@ def _with_sources(result: dict[str, Any], of_sources: Mapping[str, scores.Score]
     return result
 
 
-def _of_lanes(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    return {name: [x[name] for x in each] for name in each[0] if all(name in x for x in each)}
-
-
 def fit_by_source(data: Encoded, fits: np.ndarray) -> dict[str, Any]:
-    """For offline data, each source's `reward`, from the fit `[..., rows]` to each row."""
+    """For offline data, each source's `reward`, from the fit to each row."""
     ids = [*map(str, range(data.size))]
     if not (sources := scores.sources_of(data.rows, ids)):
         return {}
-    each = []
-    for lane in fits.reshape(-1, data.size).tolist():
-        whole = {"reward": scores.score(dict(zip(ids, lane, strict=True)), share=True)}
-        each.append(_with_sources({}, scores.by_source(whole, sources, share=True)))
-    return _of_lanes(each) if fits.ndim > 1 else each[0]
+    whole = {"reward": scores.score(dict(zip(ids, fits.tolist(), strict=True)), share=True)}
+    return _with_sources({}, scores.by_source(whole, sources, share=True))
 
 
 def _result(
@@ -123,12 +116,11 @@ def evaluate(
     data: Encoded,
     samples: int = 0,
     informed: Privileged | None = None,
-) -> dict[str, Any]:
-    """The greedy mean `reward`, also called `accuracy` if it is 0 or 1, and its `interval`.
+) -> list[dict[str, Any]]:
+    """Each lane's greedy mean `reward`, also called `accuracy` if it is 0 or 1, and its `interval`.
 
     `samples` adds scores such as `avg@8`. `intervals` and `by_problem` hold those of every score.
-    Several sources each have theirs, as in `source/NAME/reward`.
-    With lanes, each entry but `problems` and `examples` is a list. `informed` has the prompts of a
+    Several sources each have theirs, as in `source/NAME/reward`. `informed` has the prompts of a
     privileged teacher.
     """
     setup, task, lanes = engine.compiler.setup, data.task, state.step.shape
@@ -164,8 +156,4 @@ def evaluate(
             own += [{"problem_id": id, "kl": x} for id, x in zip(ids, lane, strict=False)]
 
     sources = scores.sources_of(data.rows, answers.problem_ids)
-    each = [_result(own, kl[i], task, grader, size, sources) for i, own in enumerate(rows)]
-    if not lanes:
-        return each[0]
-    shared = _of_lanes(each)
-    return shared | {"problems": min(shared["problems"]), "examples": each[0]["examples"]}
+    return [_result(own, kl[i], task, grader, size, sources) for i, own in enumerate(rows)]

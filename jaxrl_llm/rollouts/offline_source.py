@@ -55,10 +55,10 @@ class OfflineSource(RolloutSource):
         state, metrics, *_ = Updater(compiler, data, self.informed).learn(state, experience, watch)
         return Segment.of_one_step(state, jax.device_get(metrics), {}, watch)
 
-    def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
+    def held_out(self, state: State, samples: int = 0) -> list[dict[str, Any]]:
         """How well the policy fits the held-out responses, as `pairs.fit` measures it."""
         if (data := self.held_out_data) is None:
-            return None
+            return []
         batch, parts = self.setup.method.prompts, []
         order = np.argsort([len(x) for x in data.tokens], kind="stable")
         for start in range(0, data.size, batch):
@@ -71,6 +71,9 @@ class OfflineSource(RolloutSource):
             ((name, values),) = fitted.items()
             parts.append(values)
         scores = np.concatenate(parts, -1)[..., np.argsort(order)]
-        mean = scores.mean(-1).tolist()
-        result = {"reward": mean, name: mean, "problems": data.size, "examples": []}
-        return result | held_out.fit_by_source(data, scores)
+        results = []
+        for fits in scores.reshape(-1, data.size):
+            mean = fits.mean().item()
+            result = {"reward": mean, name: mean, "problems": data.size, "examples": []}
+            results.append(result | held_out.fit_by_source(data, fits))
+        return results

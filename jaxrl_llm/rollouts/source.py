@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -20,7 +22,18 @@ from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 
 Logs: TypeAlias = dict[str, list[dict[str, Any]]]
-"""Lines to append, by the name of their file."""
+"""Lines to append, by the name of their file. In a sweep, each has its `lane`'s number."""
+
+
+def of_each_lane(lanes: tuple[int, ...], logs_of: Callable[..., Logs], *arrays: Any) -> Logs:
+    """The lines of `logs_of(lane, *parts)`, which gets each lane's index and part of `arrays`."""
+    if not lanes:
+        return logs_of((), *arrays)
+    found: Logs = {}
+    for lane in np.ndindex(lanes):
+        for log, lines in logs_of(lane, *jax.tree.map(itemgetter(lane), arrays)).items():
+            found.setdefault(log, []).extend(line | {"lane": lane[0]} for line in lines)
+    return found
 
 
 class Segment(NamedTuple):
@@ -77,9 +90,9 @@ class RolloutSource:
         """The default number of steps between checkpoints."""
         return 20
 
-    def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
-        """The score on the task's held-out prompts, if it has any."""
-        return None
+    def held_out(self, state: State, samples: int = 0) -> list[dict[str, Any]]:
+        """Each lane's score on the task's held-out prompts, or no score if it has none."""
+        return []
 
     @property
     def is_pass_or_fail(self) -> bool:

@@ -66,7 +66,7 @@ class StepRewards:
         self._noted: dict[Place, dict[str, list[_Noted]]] = {
             lane: collections.defaultdict(list) for lane in np.ndindex(self._lanes)
         }
-        self.samples = SampleLog(data)
+        self.samples = {lane: SampleLog(data) for lane in np.ndindex(self._lanes)}
         self.seconds = 0.0  # that this host's rewards took for the slowest batch
 
     def begin(self, attempt: int, wanted: np.ndarray, rank: int = 0) -> None:
@@ -132,10 +132,9 @@ class StepRewards:
         completions = own.finish(rollout, episodes)
         scores, log, count = own.scores, own.log, len(self._grader.rewards)
         extra = {name: log.pop(name) for name in [*log] if name.startswith("extra/")}
-        if not lane:
-            messages = {place: x.messages for place, x in zip(completions, episodes, strict=False)}
-            is_given = self._ranks[-1] == 2
-            self.samples.add(GradedBatch(rollout, completions, messages, scores, extra, is_given))
+        messages = {place: x.messages for place, x in zip(completions, episodes, strict=False)}
+        is_given = self._ranks[-1] == 2
+        self.samples[lane].add(GradedBatch(rollout, completions, messages, scores, extra, is_given))
         self.seconds = max(self.seconds, own.seconds)
         rewards = scores[..., :count] if count else np.zeros((*scores.shape[:2], 1), np.float32)
         lists = {place: given for place, given in own.lists.items() if place[1] < count}

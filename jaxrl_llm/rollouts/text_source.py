@@ -73,9 +73,9 @@ class TextSource(RolloutSource):
                 metrics = jax.device_get(learnt.metrics) | of_host
         return Segment.of_one_step(state, metrics, logs, watch)
 
-    def held_out(self, state: State, samples: int = 0) -> dict[str, Any] | None:
+    def held_out(self, state: State, samples: int = 0) -> list[dict[str, Any]]:
         if self.held_out_data is None:
-            return None
+            return []
         with self._closing_environments(self.held_out_data):
             return held_out.evaluate(
                 self._engine, state, self.held_out_data, samples, self.held_out_informed
@@ -96,7 +96,8 @@ class TextSource(RolloutSource):
             state = self._updater.with_carried(state, blank)
         if method.lag:
             example = jax.tree.map(
-                lambda x: np.zeros((*state.step.shape, *x.shape), x.dtype), self.example()
+                lambda x: np.zeros((*state.step.shape, *x.shape), x.dtype),
+                self.collected or self.example(),
             )
             state = self.compiler("_room", lag.with_room, state, example, donate=True)
         return state

@@ -10,7 +10,7 @@ from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.samples import advantage_lines
-from jaxrl_llm.rollouts.source import Logs
+from jaxrl_llm.rollouts.source import Logs, of_each_lane
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.step import learner
 from jaxrl_llm.step.carry import Carried
@@ -28,10 +28,14 @@ class Learnt(NamedTuple):
     advantages: Any  # [P, G, T], if the method has them
 
     def logs(self, of_step: int) -> Logs:
-        """The advantages of the samples that a single run logged at the step `of_step`."""
-        if self.advantages is None or self.state.step.shape or of_step < 1:
+        """The advantages of the samples that were logged at the step `of_step`."""
+        if self.advantages is None or of_step < 1:
             return {}
-        return {"advantages": advantage_lines(self.rollout, self.advantages, of_step)}
+
+        def lines(lane: Any, rollout: Rollout, advantages: np.ndarray) -> Logs:
+            return {"advantages": advantage_lines(rollout, advantages, of_step)}
+
+        return of_each_lane(self.state.step.shape, lines, self.rollout, np.asarray(self.advantages))
 
 
 @dataclasses.dataclass

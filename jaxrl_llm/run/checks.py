@@ -18,7 +18,7 @@ from jaxrl_llm.policies.small import Choices, Controller
 from jaxrl_llm.run import trackers
 from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, dry_run, terms_that_compare
 from jaxrl_llm.run.lane_groups import LaneGroup, check_traceable
-from jaxrl_llm.run.loop import Timetable, takes_policy
+from jaxrl_llm.run.loop import Timetable, extra_arguments
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.step import collecting
 from jaxrl_llm.step.setup import MAX_PROMPTS, MAX_RESPONSES, Needs, Setup
@@ -279,12 +279,11 @@ def check_timetable(task: Any, schedule: Timetable) -> None:
     )
     for callback in schedule.callbacks:
         try:
-            more = {"policy": None} if takes_policy(callback) else {}
-            inspect.signature(callback).bind(0, {}, **more)
+            inspect.signature(callback).bind(0, {}, **dict.fromkeys(extra_arguments(callback)))
         except TypeError:
             raise InputError(
                 f"The callback {_by_name.name_of(callback)} must take (step, metrics), and may "
-                "also name policy."
+                "also name policy and lane."
             ) from None
         except ValueError:  # a built-in function such as print has no signature to check
             continue

@@ -81,11 +81,16 @@ class Sources:
         return data
 
     def make(
-        self, method: Method, sizes: Sizes, compiler: Callable[[Setup, Progress], RunCompiler]
+        self,
+        method: Method,
+        policy: Policy,
+        sizes: Sizes,
+        compiler: Callable[[Setup, Progress], RunCompiler],
     ) -> RolloutSource:
+        """`policy` is the one that the text is tokenised for, perhaps with LoRA adapters added."""
         task, progress = self._task, self._progress
         setup = Setup.of(
-            method, self._policy, teacher=self._teacher, sizes=sizes, reward_names=task.reward_names
+            method, policy, teacher=self._teacher, sizes=sizes, reward_names=task.reward_names
         )
         checks.check_policies(setup, progress)
         if isinstance(task, DeviceTask):

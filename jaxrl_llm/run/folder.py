@@ -23,6 +23,7 @@ from jaxrl_llm.storage.formats import (
     FORMAT_VERSION,
     START,
     TEACHER,
+    TUNING,
     has_steps,
     read_lines,
     read_settings,
@@ -75,26 +76,35 @@ def keep_models(path: AnyPath | None, policy: Policy, teacher: Policy | None) ->
 
 def _check(path: AnyPath, settings: Mapping[str, Any]) -> list[str]:
     """Refuse to mix this run with another, or with other files. Returns any cautions."""
-    if all(file.name.startswith(".") for file in path.iterdir()):
+    if all(file.name.startswith(".") or file.name == TUNING for file in path.iterdir()):
         return []
     before = read_settings(path)
     if not has_steps(path):
         return []
-    changed = identity.changes(before, settings)
-    require(
-        not changed,
-        f"{path} holds results with other settings: {'; '.join(changed)}. "
-        "Repeat those settings, or choose another folder for out.",
-    )
+    if not before.get("kind") == settings.get("kind") == "sweep":  # which checks each of its lanes
+        require_unchanged(path, identity.changes(before, settings))
     return identity.cautions(before, settings)
 
 
-class Folder:
-    """A run's files, as the first host writes them. `claim` makes one."""
+def require_unchanged(path: AnyPath, changes: Sequence[str]) -> None:
+    require(
+        not changes,
+        f"{path} holds results with other settings: {'; '.join(changes)}. "
+        "Repeat those settings, or choose another folder for out.",
+    )
 
-    def __init__(self, output: Output) -> None:
-        self.output, self.local = output, output.local
-        output.fetch("*.jsonl", "*.json")
+
+class Folder:
+    """A run's files, as the first host writes them. `claim` makes one.
+
+    A sweep's lane has the same logs, `within` the sweep's folder.
+    """
+
+    def __init__(self, output: Output, within: str = "") -> None:
+        self.output, self.local = output, output.local / within
+        self._path = output.path / within if within else output.path
+        if not within:
+            output.fetch("*.jsonl", "*.json")
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         config = {"format_version": FORMAT_VERSION, "settings": plain(settings), **_environment()}
@@ -111,6 +121,8 @@ class Folder:
     def append(self, logs: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
         """Add lines to each log. Tokens go first, so that whoever sees a sample finds them."""
         self.output.require_writable()
+        with writing(self.local):
+            self.local.mkdir(parents=True, exist_ok=True)
         lines_by_log = dict(logs)
         tokens, advantages = (lines_by_log.pop(log, ()) for log in ("tokens", "advantages"))
         token_files.write(self.local, tokens, advantages)
@@ -125,7 +137,7 @@ class Folder:
         for log in self.local.glob("*.jsonl"):
             log.rename(subfolder / log.name)
             log.touch()  # which also empties it in a bucket
-        place, tokens = self.output.path / subfolder.name, self.output.path / token_files.FOLDER
+        place, tokens = self._path / subfolder.name, self._path / token_files.FOLDER
         if tokens.exists():
             move_tree(tokens, place / tokens.name)
         return place
@@ -136,15 +148,19 @@ class Folder:
         Returns the steps up to it whose metrics are lost. Each gets a line with only its number.
         """
         logged = {line["step"]: line for line in self.read("metrics")}
-        lines = {"metrics": [logged.get(i, {"step": i}) for i in range(1, step + 1)]}
-        for log in ("samples", "held_out", "pairs"):
-            lines[log] = [line for line in self.read(log) if line["step"] <= step]
-        for log, kept in lines.items():
-            if log != "pairs" or (self.local / "pairs.jsonl").exists():
-                text = "".join(json.dumps(line) + "\n" for line in kept)
-                replace_file(self.local / f"{log}.jsonl", text)
-        token_files.remove_after(self.output.path, step)
+        self._replace("metrics", [logged.get(i, {"step": i}) for i in range(1, step + 1)])
+        self.rewind_text(step)
         return [i for i in range(1, step + 1) if i not in logged]
+
+    def rewind_text(self, step: int) -> None:
+        """Drop the samples, the pairs and the held-out scores after `step`."""
+        for log in ("samples", "held_out", "pairs"):
+            if log != "pairs" or (self.local / "pairs.jsonl").exists():
+                self._replace(log, [line for line in self.read(log) if line["step"] <= step])
+        token_files.remove_after(self._path, step)
+
+    def _replace(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
+        replace_file(self.local / f"{log}.jsonl", "".join(json.dumps(x) + "\n" for x in lines))
 
 
 @contextlib.contextmanager

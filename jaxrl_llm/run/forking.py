@@ -1,7 +1,7 @@
 """A fork goes on from the whole state of another run's checkpoint, with settings of its own.
 
-A forked run saves that state as its first checkpoint, and is from then on like any other run. The
-lanes of a forked sweep start at different times, so it keeps a copy of the checkpoint in `parent/`.
+A fork saves that state as its first checkpoint, and is from then on like any other run. The lanes
+of a forked sweep start at different times, so it keeps a copy of the checkpoint in `parent/`.
 """
 
 import dataclasses
@@ -60,7 +60,7 @@ def settings_folder(named: Place, out: Place | None) -> AnyPath:
 def _run_of(named: Place) -> AnyPath:
     run = run_folder(named)
     kind = StoredJob.at(run).settings.get("kind")
-    require(kind != "sweep", f"{named} is a sweep, and only a run can be forked.")
+    require(kind != "sweep", f"{named} is a sweep. Fork one of its lanes, as in {named}:best.")
     require(kind, f"There is no run's checkpoint at {named} to fork. Give RUN/checkpoints/STEP.")
     return run
 
@@ -128,12 +128,13 @@ class Fork:
         return {"fork": {"step": self.step, "state": self.fingerprint}, "forked_from": self.name}
 
     def copied_into(self, out: AnyPath) -> None:
-        """Keep the parent's settings and its checkpoint in `out`, unless they are there."""
+        """Keep the parent's settings, logs and checkpoint in `out`, unless they are there."""
         if has_own_state(out):
             return
         place = f"checkpoints/{self.step}"
         names = sorted(files_in(self._folder / place), key=lambda x: x == COMMIT_FILE)
-        for name in ("config.json", *(f"{place}/{x}" for x in names)):
+        logs = [x for x in ("metrics.jsonl", "held_out.jsonl") if (self._folder / x).is_file()]
+        for name in ("config.json", *logs, *(f"{place}/{x}" for x in names)):
             (out / PARENT / name).parent.mkdir(parents=True, exist_ok=True)
             replace_file(out / PARENT / name, (self._folder / name).read_bytes())
 

@@ -101,7 +101,7 @@ def _of_episodes(task: Any) -> list[Any]:
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The ways in which the settings `now` would train otherwise than those from `before`."""
-    if found := _changed_settings(before, now):
+    if found := changed_settings(before, now):
         if migrations.is_first_release(before) and before.get("data") != now.get("data"):
             found.append(
                 "if the data's file is the same, the first release left out text or rows that are "
@@ -143,7 +143,7 @@ def scores_differ(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return bool(names & differing(before, now).keys()) or rewards_were_edited(before, now)
 
 
-def _changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A phrase for each setting that has changed and may not change when a run resumes."""
     free = set(FREE_SETTINGS)
     if "rewards" in now:  # a text task is named after its file, and `data` covers the rows
@@ -153,7 +153,7 @@ def _changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list
         if name in free:
             continue
         if name == "methods" and old and new and len(old) == len(new):  # of a sweep
-            found += [x for pair in zip(old, new, strict=True) for x in _changed_settings(*pair)]
+            found += [x for pair in zip(old, new, strict=True) for x in changed_settings(*pair)]
         else:
             found.append(f"{name} was {old!r} and is now {new!r}")
     return found

@@ -18,11 +18,20 @@ def recipe_of(method: Recipe | str) -> Recipe:
     return methods.named(method) if isinstance(method, str) else method
 
 
+def _size(numbers: Any) -> float:
+    return float(np.abs(numbers).sum())
+
+
 class Lane(NamedTuple):
     place: dict[str, Any]  # its label on each of its axes, as JSON holds it, with the seed last
     numbers: dict[str, Any]  # of the method, each a number or a list of them
     seed: int
     temperature: float | None = None  # if that is swept
+
+    @property
+    def of_policy(self) -> dict[str, Any]:
+        """What to replace in the sweep's policy."""
+        return {} if self.temperature is None else {"temperature": float(self.temperature)}
 
 
 class LaneGroup(NamedTuple):
@@ -48,18 +57,27 @@ class LaneGroup(NamedTuple):
         return policy.with_lora(rank, self.adapters.get("lora_alpha")) if rank else policy
 
     @property
+    def program(self) -> str:
+        """What two groups of a sweep have in common if one compiled program serves both."""
+        first = self.lanes[0]
+        return repr((self.name, self.fixed, self.adapters, [*first.numbers], [*first.of_policy]))
+
+    @property
     def example(self) -> Method:
         """The first lane's method."""
         return configure(self.recipe, **self.fixed, **self.lanes[0].numbers)
 
     @property
-    def fullest(self) -> Method:
-        """The method of the lane whose swept numbers are furthest from 0.
+    def fullest_numbers(self) -> dict[str, Any]:
+        """The swept numbers of the lane in which they are furthest from 0.
 
         A weight of 0 switches its term off, so this lane should have the most terms active.
         """
-        lane = max(self.lanes, key=lambda x: [np.abs(n).sum() for n in x.numbers.values()])
-        return configure(self.recipe, **self.fixed, **lane.numbers)
+        return max((x.numbers for x in self.lanes), key=lambda x: [*map(_size, x.values())])
+
+    @property
+    def fullest(self) -> Method:
+        return configure(self.recipe, **self.fixed, **self.fullest_numbers)
 
     @property
     def general(self) -> Method:

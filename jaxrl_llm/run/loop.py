@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -14,10 +14,12 @@ import numpy as np
 from jaxrl_llm import _by_name, hosts
 from jaxrl_llm.errors import InputError, Outage
 from jaxrl_llm.hosts import stopping
+from jaxrl_llm.policies import Policy
 from jaxrl_llm.rollouts.source import RolloutSource
-from jaxrl_llm.run.record import Record
+from jaxrl_llm.run.record import LaneLog, Record, step_lines
 from jaxrl_llm.settings import Schedule
 from jaxrl_llm.step.state import State
+from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.best import comparable
 from jaxrl_llm.storage.outputs import working_copy
 
@@ -29,13 +31,10 @@ class Timetable(Schedule):
     """The user's schedule, with what else the loop must know. It saves and evaluates at its end."""
 
     steps: int = 0
-    eval_at_start: bool = True
     callbacks: Sequence[Callback] = ()
 
     def evaluates(self, step: int) -> bool:
-        if step == 0:
-            return self.eval_at_start
-        return step == self.steps or _due(step, self.eval_every)
+        return step in (0, self.steps) or _due(step, self.eval_every)
 
     def saves(self, step: int, seconds_since_last: float) -> bool:
         late = seconds_since_last > 60 * self.checkpoint_minutes
@@ -68,23 +67,17 @@ def _train_and_save(
         while True:
             done = record.step
             if schedule.evaluates(done):
-                _evaluate(source, state, record, schedule.eval_samples)
+                _evaluate(source, state, record, record.going, schedule.eval_samples)
             record.keep_best(state)
             if done > first:
                 record.refresh_report()
             # A run that had stopped early is asked again, in case the reason no longer holds.
             ask = done > first or record.had_stopped
-            reason = ask and _called_back(source, state, record, schedule.callbacks)
-            reason = reason or _out_of_patience(record, schedule.patience)
-            if done == steps:
-                return state
-            if reason:
-                record.progress.say(f"Stopping early after step {done}: {reason}.")
-                record.save(state)
-                if not schedule.evaluates(done):
-                    _evaluate(source, state, record, schedule.eval_samples)
-                    record.keep_best(state)
-                record.note_early_stop()
+            reasons = _called_back(source, state, record, schedule.callbacks if ask else ())
+            reasons = _out_of_patience(record, schedule.patience) | reasons
+            if reasons and done < steps:
+                _stop_early(source, state, record, schedule, reasons)
+            if done == steps or not record.going:
                 return state
 
             stopping.check()
@@ -108,51 +101,88 @@ def _train_and_save(
         record.close()
 
 
-def takes_policy(callback: Callback) -> bool:
-    return not inspect.isbuiltin(callback) and "policy" in _by_name.parameters(callback, skip=2)
+def _stop_early(
+    source: RolloutSource,
+    state: State,
+    record: Record,
+    schedule: Timetable,
+    reasons: Mapping[LaneLog, str],
+) -> None:
+    """End these lanes with a checkpoint and an evaluation."""
+    for lane, reason in reasons.items():
+        name = f" {lane_names.name_of(lane.place)}" if lane.place else ""
+        record.progress.say(f"Stopping{name} early after step {record.step}: {reason}.")
+    record.save(state)
+    if not schedule.evaluates(record.step):
+        _evaluate(source, state, record, [*reasons], schedule.eval_samples)
+        record.keep_best(state)
+    record.note_early_stop([*reasons], state)
+
+
+def extra_arguments(callback: Callback) -> list[str]:
+    """Those of `policy` and `lane` that a callback names."""
+    named = () if inspect.isbuiltin(callback) else _by_name.parameters(callback, skip=2)
+    return [name for name in ("policy", "lane") if name in named]
+
+
+def _policy_of(lane: LaneLog, source: RolloutSource, state: State) -> Policy:
+    """With a copy of the lane's weights, since the next update overwrites the state's."""
+
+    def copied(x: jax.Array) -> Any:
+        return jnp.copy(x[lane.index] if lane.index else x)
+
+    return source.setup.policy.replace(params=jax.tree.map(copied, state.params), **lane.of_policy)
 
 
 def _called_back(
     source: RolloutSource, state: State, record: Record, callbacks: Sequence[Callback]
-) -> str:
-    """Give each callback the last step's metrics. Returns a reason to stop, if one gave True."""
-    if not callbacks:
-        return ""
-    metrics = {name: x[-1].item() for name, x in record.parts[-1].items()}
-    if record.held_out and record.held_out[-1]["step"] == record.step:
-        scores = record.held_out[-1].items()
+) -> dict[LaneLog, str]:
+    """Give each callback each lane's last metrics. Returns the lanes for which one gave True."""
+    if not (callbacks and record.parts):
+        return {}
+    last, reasons = {name: x[..., -1:] for name, x in record.parts[-1].items()}, {}
+    for lane in record.going:
+        (metrics,) = step_lines(last, lane, record.step)
+        scores = (lane.scored_at(record.step) or {}).items()
         metrics |= {f"held_out/{name}": x for name, x in scores if isinstance(x, float)}
-    reason = ""
-    for callback in callbacks:
-        more = {}
-        if takes_policy(callback):
-            weights = jax.tree.map(jnp.copy, state.params)  # the next update overwrites the state's
-            more["policy"] = source.setup.policy.replace(params=weights)
-        with hosts.together(), stopping.at_once():
-            answer = callback(record.step, dict(metrics), **more)
-        # Only True stops the run, and not whatever else a callback happens to return.
-        is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
-        if any(hosts.gather(is_boolean and bool(answer))):
-            reason = f"the callback {_by_name.name_of(callback)} returned True"
-    return reason
+        for callback in callbacks:
+            more = {
+                name: _policy_of(lane, source, state) if name == "policy" else dict(lane.place)
+                for name in extra_arguments(callback)
+            }
+            with hosts.together(), stopping.at_once():
+                answer = callback(record.step, dict(metrics), **more)
+            # Only True stops the run, and not whatever else a callback happens to return.
+            is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+            if any(hosts.gather(is_boolean and bool(answer))):
+                reasons[lane] = f"the callback {_by_name.name_of(callback)} returned True"
+    return reasons
 
 
-def _out_of_patience(record: Record, patience: int | None) -> str:
-    """A reason to stop, if so many evaluations in a row have not beaten an earlier one."""
-    scores = [*comparable(record.held_out, record.rewards_edited_at).values()] if patience else []
-    if not (patience and scores) or len(scores) - 1 - np.argmax(scores) < patience:
-        return ""
-    return f"the held-out score has not improved in {patience} evaluation(s)"
+def _out_of_patience(record: Record, patience: int | None) -> dict[LaneLog, str]:
+    """The lanes in which so many evaluations in a row have not beaten an earlier one."""
+    reasons = {}
+    for lane in record.going if patience else ():
+        scores = [*comparable(lane.held_out, record.rewards_edited_at).values()]
+        if patience and scores and len(scores) - 1 - np.argmax(scores) >= patience:
+            reasons[lane] = f"the held-out score has not improved in {patience} evaluation(s)"
+    return reasons
 
 
-def _evaluate(source: RolloutSource, state: State, record: Record, samples: int) -> None:
-    """Score the held-out prompts, unless the run did so at this step before it was resumed."""
-    result = next((line for line in record.held_out if line["step"] == record.step), None)
-    if result is None and (result := source.held_out(state, samples)):
-        result = {"step": record.step, **result}
-        record.add_held_out(result)
-    if result and not state.step.shape:
-        record.progress.held_out(result, source.is_pass_or_fail)
+def _evaluate(
+    source: RolloutSource, state: State, record: Record, lanes: Sequence[LaneLog], samples: int
+) -> None:
+    """Score the held-out prompts, unless that was done at this step before the run was resumed."""
+    missing = [lane for lane in lanes if not lane.scored_at(record.step)]
+    if missing and (found := source.held_out(state, samples)):
+        by_lane = dict(zip(np.ndindex(state.step.shape), found, strict=True))
+        for lane in missing:
+            record.add_held_out(lane, {"step": record.step, **by_lane[lane.index]})
+    results = [result for lane in lanes if (result := lane.scored_at(record.step))]
+    if results and state.step.shape:
+        record.progress.held_out_of_lanes(results)
+    elif results:
+        record.progress.held_out(results[0], source.is_pass_or_fail)
 
 
 @contextlib.contextmanager

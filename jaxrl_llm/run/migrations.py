@@ -44,7 +44,7 @@ def upgraded(
 
     `optimizers` is what a new job would store about its optimisers.
     """
-    groups = [_with_defaults(group, _earlier_defaults(stored)) for group in groups]
+    groups = with_earlier_defaults(stored, groups)
     task = earlier_rows.restored(task, stored.to_resume, progress)
     stacked = _has_stacked_optimizer(stored, optimizers, progress)
     settings = {} if stacked else dict(optimizers)
@@ -54,12 +54,19 @@ def upgraded(
     return Upgraded(groups, policy, task, stacked, settings)
 
 
-def _earlier_defaults(stored: StoredJob) -> dict[str, Any]:
-    """The settings that a stored job had by default, and that have others now."""
-    method, *others = stored.methods
+def with_earlier_defaults(stored: StoredJob, groups: Sequence[LaneGroup]) -> list[LaneGroup]:
+    """The groups with the settings that a stored job had by default, and that have others now."""
+    earlier = _earlier_dcpo_defaults(stored)
+    return [
+        _with_defaults(x, earlier) if earlier and x.example.name == "dcpo" else x for x in groups
+    ]
+
+
+def _earlier_dcpo_defaults(stored: StoredJob) -> dict[str, Any]:
+    method: Mapping[str, Any] = next((x for x in stored.methods if x.get("method") == "dcpo"), {})
     axes = stored.settings.get("axes", {})
     switches = axes.get("dynamic_clipping", [method.get("dynamic_clipping")])
-    if others or method.get("method") != "dcpo" or False not in switches:
+    if False not in switches:
         return {}
     return {name: x for name, x in _DCPO_BOUNDS.items() if method.get(name) == x}
 
@@ -98,7 +105,8 @@ def _has_stacked_optimizer(
     """
     if not (stored.has_steps and settings.get("optimizer_by_tensor")):
         return False
-    if stored.settings.get("optimizer_by_tensor"):
+    # A sweep says which it does, since it may have grown by its first such optimiser.
+    if not stored.settings.get("stacked_optimizer", not stored.settings.get("optimizer_by_tensor")):
         return False
     progress.warn(
         f"{stored.path} began when an optimiser was given stacked layers, and goes on that way. "

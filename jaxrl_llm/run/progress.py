@@ -105,6 +105,13 @@ class Progress(Notes):
             reward = f"{sum(known):g}" if known else "missing"
             self.say(f"  {_exchange(example)}  reward {reward}")
 
+    def held_out_of_lanes(self, results: Sequence[Mapping[str, Any]]) -> None:
+        step, scores = results[0]["step"], np.array([x["reward"] for x in results], float)
+        when = f"after {step} steps" if step else "before training"
+        if (known := scores[np.isfinite(scores)]).size:
+            about = f"the mean of {known.size} lane(s), from {known.min():.3f} to {known.max():.3f}"
+            self.say(f"Held-out reward {when}: {known.mean():.3f} ({about})")
+
     def _sources(
         self, result: Mapping[str, Any], score: str, style: str, unit: str = "problems"
     ) -> None:

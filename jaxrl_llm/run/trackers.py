@@ -14,18 +14,18 @@ from jaxrl_llm.run.folder import plain
 from jaxrl_llm.storage.formats import CODE_SETTINGS, replace_file
 
 _Log = Callable[[int, dict[str, float]], None]
+_LONGEST_NAME = 120  # characters, which any file system takes
 
 
 @contextlib.contextmanager
-def _tensorboard(folder: Path, config: dict[str, Any], done: int) -> Iterator[_Log]:
+def _tensorboard(folder: Path, config: dict[str, Any], done: int, name: str) -> Iterator[_Log]:
     """TensorBoard is told to forget the steps after `done`, which are about to be run again."""
     from tensorboardX import SummaryWriter
 
     first = done + 1 if done else 0
     suffix = f".{time.time_ns()}"  # or two starts within a second would share a file
-    with SummaryWriter(
-        str(folder / "tensorboard"), purge_step=first, flush_secs=10, filename_suffix=suffix
-    ) as writer:
+    place = str(folder / "tensorboard" / name[-_LONGEST_NAME:])  # it shows runs by their paths
+    with SummaryWriter(place, purge_step=first, flush_secs=10, filename_suffix=suffix) as writer:
 
         def log(step: int, numbers: dict[str, float]) -> None:
             for name, value in numbers.items():
@@ -35,7 +35,7 @@ def _tensorboard(folder: Path, config: dict[str, Any], done: int) -> Iterator[_L
 
 
 @contextlib.contextmanager
-def _wandb(folder: Path, config: dict[str, Any], done: int) -> Iterator[_Log]:
+def _wandb(folder: Path, config: dict[str, Any], done: int, name: str) -> Iterator[_Log]:
     """W&B cannot forget steps, so the folder notes the run's id and the last step that it got."""
     import wandb
 
@@ -45,7 +45,7 @@ def _wandb(folder: Path, config: dict[str, Any], done: int) -> Iterator[_Log]:
     try:
         run = wandb.init(
             id=sent["id"],
-            name=folder.name,
+            name=name or folder.name,
             dir=folder,
             config=config,
             resume="allow",
@@ -104,11 +104,14 @@ def check(names: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def tracking(
-    names: Sequence[str], folder: Path, config: Mapping[str, Any], done: int = 0
+    names: Sequence[str], folder: Path, config: Mapping[str, Any], done: int = 0, lane: str = ""
 ) -> Iterator[Tracker]:
-    """Open the named trackers for the run in `folder`, which goes on after step `done`."""
+    """Open the named trackers for the run in `folder`, which goes on after step `done`.
+
+    A sweep's lane is shown under the name `lane`.
+    """
     check(names)
     shown = plain({name: x for name, x in config.items() if name not in CODE_SETTINGS})
     with contextlib.ExitStack() as stack:
-        opened = (_TRACKERS[name][1](folder, shown, done) for name in dict.fromkeys(names))
+        opened = (_TRACKERS[name][1](folder, shown, done, lane) for name in dict.fromkeys(names))
         yield Tracker([stack.enter_context(each) for each in opened])

@@ -16,7 +16,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from jaxrl_llm import _outages, hosts, notes
 from jaxrl_llm.errors import InputError, Outage, require
 from jaxrl_llm.storage import array_store
 from jaxrl_llm.storage.formats import COMMIT_FILE, FORMAT_VERSION, require_known, saved_steps
+from jaxrl_llm.storage.lane_paths import LANE_FILE
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, move_tree, remove_tree
 
 _WRITE_SECONDS = 6 * 3600  # a terabyte may take hours
@@ -62,18 +63,40 @@ def _cause(error: BaseException) -> str:
     return f"{(str(error).strip() or type(error).__name__).splitlines()[0]:.200}"
 
 
-@jax.jit
-def _bit_sums(arrays: list[jax.Array]) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _bit_sums(arrays: list[jax.Array], kept_axes: int = 0) -> jax.Array:
     words = (
         x.view(jnp.uint32) if x.dtype.itemsize == 4 else x.astype(jnp.float32).view(jnp.uint32)
         for x in arrays
     )
-    return jnp.stack([x.sum() for x in words])
+    return jnp.stack([x.sum(range(kept_axes, x.ndim)) for x in words])
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _stored_name(path: str) -> str:
+    """orbax's name of the array at a `path` such as "['optimizer'][0].count"."""
+    return ".".join(map("".join, re.findall(r"\['(.*?)'\]|\[(\d+)\]|\.(\w+)", path)))
+
+
+def _about(tree: Any, has_lanes: bool) -> dict[str, Any]:
+    """What is stored beside the arrays. A lane has its own checksums, so it can be read alone."""
+    if not has_lanes:
+        return {"format_version": FORMAT_VERSION, "checksums": _checksums(tree)}
+    arrays = _by_path(tree)
+    sums = hosts.whole(_bit_sums(list(arrays.values()), 1))
+    return {
+        "format_version": FORMAT_VERSION,
+        "checksums": dict(zip(arrays, sums.sum(1, np.uint32).tolist(), strict=True)),
+        "lane_checksums": dict(zip(arrays, sums.tolist(), strict=True)),
+    }
 
 
 def _checksums(tree: Any) -> dict[str, int]:
     """A sum of each array's bits, on whatever devices. orbax would not notice a flipped one."""
-    arrays = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+    arrays = _by_path(tree)
     # A frozen model's float32 weights are on the host, and a device may have no room for them.
     sums = {
         name: int(x.view(np.uint32).sum(dtype=np.uint32))
@@ -116,12 +139,12 @@ class Kept:
     """Which checkpoints stay: the `best`, the `protected`, and so many of the `newest` others."""
 
     newest: int = 2
-    best: int | None = None
+    best: Collection[int] = ()  # of each lane
     protected: Sequence[int] = ()
 
     def of(self, steps: list[int]) -> list[int]:
         newest = [step for step in steps if step not in self.protected][-self.newest :]
-        return [step for step in steps if step in (self.best, *self.protected, *newest)]
+        return [step for step in steps if step in (*self.best, *self.protected, *newest)]
 
 
 class Checkpoints:
@@ -196,7 +219,7 @@ class Checkpoints:
                 "the command."
             ) from error
 
-    def save(self, step: int, tree: dict[str, Any]) -> None:
+    def save(self, step: int, tree: dict[str, Any], has_lanes: bool = False) -> None:
         """Returns once the arrays are copied. A write that fails raises from a later call."""
         self.wait()
         if self.has_failed or step <= self.latest:
@@ -207,7 +230,7 @@ class Checkpoints:
                 self._make_room(place)
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._mark(step).write_bytes(b"")
-        about = {"format_version": FORMAT_VERSION, "checksums": _checksums(tree)}
+        about = _about(tree, has_lanes)
         chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
         args = ocp.args.Composite(default=ocp.args.PyTreeSave(tree, chunked))
         try:
@@ -268,17 +291,39 @@ class Checkpoints:
 
 
 class Saved:
-    """One complete checkpoint in `folder`, to read: by default the newest."""
+    """One complete checkpoint in `folder`, to read: by default the newest.
+
+    If `folder` is a lane's, only that lane's part of each array is read.
+    """
 
     def __init__(self, folder: AnyPath, step: int | None = None) -> None:
         step = step or max(saved_steps(folder), default=0)
         require(step, f"{folder} holds no checkpoint. Let the run save one first.")
-        self.place = folder.resolve() / str(step)
+        named = folder.resolve() / str(step)
+        self.place = (named / "default").parent  # which for a lane is its batch's
         array_store.prepare(self.place.parent)
         with self._reading():
+            lane = named / LANE_FILE
+            self._lane = int(lane.read_bytes()) if lane.is_file() else None
             about = json.loads((self.place / "_CHECKPOINT_METADATA").read_bytes())
             require_known(about["custom_metadata"]["format_version"], self.place)
             self._checksums = about["custom_metadata"]["checksums"]
+            if self._lane is not None:
+                sums = about["custom_metadata"].get("lane_checksums") or self._summed_by_lane()
+                self._checksums = {path: x[self._lane] for path, x in sums.items()}
+
+    def _summed_by_lane(self) -> dict[str, list[int]]:
+        """Each lane's checksums, which format 1 did not store."""
+        found = {}
+        for path in self._checksums:
+            array = self._read(array_store.opened, self.place / "default", _stored_name(path))
+            found[path] = _bit_sums([self._read(array.read().result)], 1)[0].tolist()
+            self._verify(path, sum(found[path]) % 2**32)
+        return found
+
+    def _opened(self, path: str) -> Any:
+        array = self._read(array_store.opened, self.place / "default", _stored_name(path))
+        return array if self._lane is None else array[self._lane]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -321,8 +366,7 @@ class Saved:
             return False
         with self._reading():
             for path, x in arrays:
-                name = jax.tree_util.keystr(path, simple=True, separator=".")
-                array = self._read(array_store.opened, self.place / "default", name)
+                array = self._opened(jax.tree_util.keystr(path))
                 if (array.shape, array.dtype.numpy_dtype) != (x.shape, x.dtype):
                     return False
         return True
@@ -330,13 +374,24 @@ class Saved:
     def restore(self, target: dict[str, Any]) -> dict[str, Any]:
         """The parts of the state that `target` describes, with its shapes and shardings."""
         with self._reading():
-            layouts = ocp.checkpoint_utils.construct_restore_args(target)
-            args = ocp.args.PyTreeRestore(target, layouts, partial_restore=True)
-            whole = ocp.args.Composite(default=args)
-            restored = dict(self._read(_checkpointer().restore, str(self.place), whole)["default"])
+            if self._lane is None:
+                layouts = ocp.checkpoint_utils.construct_restore_args(target)
+                args = ocp.args.PyTreeRestore(target, layouts, partial_restore=True)
+                whole = ocp.args.Composite(default=args)
+                restored = self._read(_checkpointer().restore, str(self.place), whole)["default"]
+            else:
+                restored = jax.tree.map_with_path(self._of_the_lane, target)
             for name, checksum in _checksums(restored).items():
                 self._verify(name, checksum)
-        return restored
+        return dict(restored)
+
+    def _of_the_lane(self, path: Any, like: Any) -> jax.Array:
+        found = self._read(self._opened(jax.tree_util.keystr(path)).read().result)
+        if found.shape != like.shape:
+            raise ValueError(f"{jax.tree_util.keystr(path)} is {found.shape}, not {like.shape}")
+        if like.sharding is None:
+            return jnp.asarray(found)
+        return jax.make_array_from_callback(found.shape, like.sharding, found.__getitem__)
 
     def in_parts(
         self, keys: tuple[str, ...], shape: tuple[int, ...], rows: int
@@ -346,8 +401,8 @@ class Saved:
         A damaged array raises after its last part.
         """
         with self._reading():
-            array = self._read(array_store.opened, self.place / "default", ".".join(keys))
-            checksum = 0
+            path = "".join(f"[{key!r}]" for key in keys)
+            array, checksum = self._opened(path), 0
             if array.shape != shape:
                 raise ValueError(f"{keys[-1]} is {array.shape}, not {shape}")
             for start in range(0, array.shape[0], rows):
@@ -355,4 +410,4 @@ class Saved:
                 checksum += int(part.view(np.uint32).sum(dtype=np.uint32))
                 yield part
                 del part
-            self._verify("".join(f"[{key!r}]" for key in keys), checksum % 2**32)
+            self._verify(path, checksum % 2**32)

@@ -13,13 +13,15 @@ from jaxrl_llm.storage.best import best_step
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, Place, at
 from jaxrl_llm.storage.urls import hiding_judge_url
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COMMIT_FILE = "commit_success.txt"
 """orbax writes this last in a checkpoint's folder, which counts only while it is there."""
 START, TEACHER, ORIGIN = "start", "teacher", "origin.json"
 """The models that a run keeps, and the file that completes each. See `policies/keeping.py`."""
 PARENT = "parent"
 """Where a forked sweep keeps the checkpoint that its lanes start from."""
+TUNING = "tuning"
+"""Where a sweep that decides keeps the sweep that tuned its methods."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
 CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")
 # These may change when a run resumes. `model` is a path, and `starting_policy` covers the weights.

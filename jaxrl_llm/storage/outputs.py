@@ -11,6 +11,7 @@ from pathlib import Path
 from jaxrl_llm import _outages, hosts
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.storage.formats import replace_file, writing
+from jaxrl_llm.storage.lane_paths import LanePath
 from jaxrl_llm.storage.lease import Lease
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, Place, at
 
@@ -52,7 +53,7 @@ class Output:
         """Bring the files that match into the working copy."""
         if isinstance(self.path, BucketPath):
             for stored in (file for pattern in patterns for file in self.path.glob(pattern)):
-                file = self.local / stored.name
+                file = self.local / stored.key.removeprefix(f"{self.path.key}/")
                 with writing(file):
                     stored.download(file)
                 self._sent[file] = _version(file)
@@ -100,6 +101,8 @@ def _version(file: Path) -> tuple[int, ...] | None:
 def held(out: Place, writer: str) -> Iterator[Output]:
     """Make the folder `out`, and hold it against any other `writer`, such as "run"."""
     path = at(out).resolve()
+    if isinstance(path, LanePath):
+        path.mkdir()  # which explains why not
     lease = Lease(path, writer)
     with contextlib.ExitStack() as stack:
         stack.callback(lease.release)

@@ -13,11 +13,12 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 from jaxrl_llm import _outages
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.storage import epath
+from jaxrl_llm.storage import epath, lane_names, lanes
+from jaxrl_llm.storage.lane_paths import LanePath
 
 _PACKAGES = {"gs": "gcsfs", "s3": "s3fs"}
 _WRITES = ("pipe_file", "put_file", "cp_file", "rm_file", "rm")
@@ -257,7 +258,19 @@ Place: TypeAlias = str | Path | BucketPath
 
 
 def at(place: Place) -> AnyPath:
-    """The path that a user wrote. A URL is a bucket or an error, and never a local folder."""
+    """The path that a user wrote: local, in a bucket, or a sweep's lane as in `SWEEP:seed=0`."""
+    if isinstance(place, LanePath):
+        return cast(AnyPath, place)
+    path = _stored_at(place)
+    if named := lane_names.split(str(path)):
+        sweep, lane, within = _stored_at(named[0]), *named[1:]
+        if (sweep / lanes.FOLDER).is_dir() and not _stored_at(f"{sweep}:{lane}").exists():
+            return cast(AnyPath, LanePath.of(sweep, lane) / within)  # which reads as the others do
+    return path
+
+
+def _stored_at(place: Place) -> AnyPath:
+    """A URL is a bucket or an error, and never a local folder."""
     url = _URL.fullmatch(str(place))
     if url is None:
         return Path(str(place)).expanduser()
@@ -283,6 +296,9 @@ def files_in(folder: AnyPath) -> list[str]:
     """The paths within `folder` of all the files below it."""
     if isinstance(folder, BucketPath):
         return [*folder.versions()]
+    if isinstance(folder, LanePath):
+        below = (f"{x.name}/{y}" for x in folder.iterdir() if x.is_dir() for y in files_in(x))
+        return [*(x.name for x in folder.iterdir() if x.is_file()), *below]
     return [str(x.relative_to(folder)) for x in folder.rglob("*") if not x.is_dir()]
 
 

@@ -87,8 +87,7 @@ def _own_axes(
 ) -> dict[str, dict[str, list[Any]]]:
     """Each method's axes. One that names no method is an axis of every method that has it."""
     valid = {label: [*settings_of(recipe), *POLICY_AXES] for label, recipe in named.items()}
-    shared = {name: x for name, x in grid.items() if not isinstance(x, Mapping)}
-    shared = {name: _values(name, x) for name, x in shared.items()}
+    shared = {name: _values(name, x) for name, x in grid.items() if not isinstance(x, Mapping)}
     axes = {label: {k: x for k, x in shared.items() if k in valid[label]} for label in named}
     known = ", ".join(dict.fromkeys(itertools.chain(*valid.values())))
     for name, given in grid.items():
@@ -168,9 +167,10 @@ class Grid:
     @property
     def size(self) -> int:
         """The number of lanes."""
-        return len(self.seeds) * sum(
-            math.prod(map(len, x.values())) for x in self.own_axes.values()
-        )
+        return sum(map(self.size_of, self.recipes))
+
+    def size_of(self, method: str) -> int:
+        return len(self.seeds) * math.prod(map(len, self.own_axes[method].values()))
 
     @functools.cached_property
     def _label_of(self) -> dict[str, dict[Any, Any]]:
@@ -195,7 +195,7 @@ class Grid:
         return axes | {"seed": self.seeds}
 
     def policy_axes(self, method: str) -> dict[str, list[Any]]:
-        """Those of a method's axes that set the policy. Its own setting of that name comes first."""
+        """A method's axes that set the policy. Its own setting of that name comes first."""
         own = settings_of(self.recipes[method])
         return {k: x for k, x in self.own_axes[method].items() if k in POLICY_AXES and k not in own}
 

@@ -58,7 +58,8 @@ def test_lanes_that_do_not_fit_run_in_chunks_with_the_same_results(runs, capsys,
     monkeypatch.setattr(memory, "lane_bytes", lambda *_: 4e8)
     chunked = run(methods.dcpo, grid=GRID, seeds=3, epochs=4, memory_gb=1, progress=True)
     said, devices = capsys.readouterr().err, jax.local_device_count()
-    assert said.count(f"Training {2 * devices} lanes at once") == -(-18 // (2 * devices))
+    assert said.count(f"Training {2 * devices} lanes at once") == 18 // (2 * devices)
+    assert said.count("lanes at once") == -(-18 // (2 * devices))
     assert said.count("Compiling") == 1
     assert_close(chunked.metrics["entropy"].values, runs.metrics["entropy"].values, 1e-4)
 

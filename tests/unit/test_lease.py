@@ -75,7 +75,7 @@ def test_a_writer_that_was_replaced_removes_and_commits_no_checkpoint(tmp_path):
 
 
 def test_protected_checkpoints_stay_and_use_up_none_of_the_newest():
-    assert Kept(newest=2, best=1, protected=[2, 5]).of([1, 2, 3, 4, 5, 6]) == [1, 2, 4, 5, 6]
+    assert Kept(newest=2, best=[1], protected=[2, 5]).of([1, 2, 3, 4, 5, 6]) == [1, 2, 4, 5, 6]
 
 
 def test_of_writers_that_start_together_one_wins(folder, monkeypatch):

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.run.record import RunRecord
+from jaxrl_llm.run.run_record import RunRecord
 
 
 def test_a_step_costs_little_more_memory_than_its_numbers():
