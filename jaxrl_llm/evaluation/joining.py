@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import lane_table
-from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable, LaneRow
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneRow, LaneTable
 from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.formats import FREE_SETTINGS, differing
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import joining, lane_table, over_seeds, tables
-from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable, LaneRow
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneRow, LaneTable
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.storage.paths import Place
 

@@ -143,8 +143,9 @@ def test_a_sweep_writes_a_row_for_each_lane_and_plots(tmp_path, capsys):
     ("words", "message"),
     [
         ("grpo --grid rate=1,2", "grpo has no axis rate. It has: ddof, eps_low"),
-        ("grpo rloo --grid ddof=0", "rloo has no axis ddof"),
-        ("grpo", "The grid is empty"),
+        ("grpo rloo --grid rloo:ddof=0", "rloo has no axis ddof"),
+        ("grpo rloo --grid bnpo:lr=0.1", "The grid names bnpo"),
+        ("grpo --grid temperature=0.5,1", "needs a language model"),
         ("grpo --grid lr=", "The axis lr is empty"),
         ("grpo --grid lr=0.1,fast", "lr must be a number"),
         ("grpo --grid lr=0.1,0.10", "repeats a value"),

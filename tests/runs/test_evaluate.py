@@ -334,8 +334,8 @@ def test_held_out_samples_leave_training_alone_and_lanes_match_runs(policy, on_h
     stacked = jax.tree.map(lambda *x: np.stack(x), *params)
     state = State(stacked, None, None, np.ones(2, np.uint32), np.zeros(2), None)
     both = original(Engine(lanes), state, given[0][2], samples=3)
-    assert both["by_problem"] == [before["by_problem"], after["by_problem"]]
-    assert both["reward"] == [before["reward"], after["reward"]]
+    assert [x["by_problem"] for x in both] == [before["by_problem"], after["by_problem"]]
+    assert [x["reward"] for x in both] == [before["reward"], after["reward"]]
 
 
 def test_a_long_prompt_is_answered_alone_and_keeps_its_place(policy, on_host):

@@ -8,6 +8,7 @@ import tiny
 import jaxrl_llm
 from jaxrl_llm import policies, tasks
 from jaxrl_llm.cli import commands, main
+from jaxrl_llm.cli import sweep as sweep_command
 from jaxrl_llm.evaluation import evaluate as evaluation
 from jaxrl_llm.tasks import limits
 from jaxrl_llm.tasks.encoded import Encoded
@@ -47,9 +48,9 @@ def started(parent, tmp_path, monkeypatch):
     rows = [{"prompt": "x" * size, "answer": "1"} for size in (5, 1500, 1900)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setattr(evaluation, "evaluate", stop_there)
-    for name in ("train_run", "train_lanes"):
+    for module, name in ((commands, "train_run"), (sweep_command, "Sweeper")):
         monkeypatch.setattr(
-            commands, name, lambda job, *_, **__: stop_there(job.given_policy, job.task)
+            module, name, lambda job, *_, **__: stop_there(job.given_policy, job.task)
         )
     return start
 

@@ -156,9 +156,9 @@ def test_a_folder_refuses_anything_but_its_own_run(tmp_path):
     assert before == {path.name: path.read_bytes() for path in tmp_path.glob("*.json*")}
 
     config = json.loads(before["config.json"])
-    assert config["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    assert config["format_version"] == 2
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3}))
+    with pytest.raises(InputError, match="format version 3"):
         run(methods.dcpo, out=tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(InputError, match="holds other files"):

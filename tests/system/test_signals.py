@@ -16,7 +16,7 @@ from jaxrl_llm import Runs, policies, sweep, tasks, train
 from jaxrl_llm.errors import Terminated
 from jaxrl_llm.sampling import engine
 from jaxrl_llm.storage.formats import saved_steps
-from jaxrl_llm.sweeps import sweep as sweeping
+from jaxrl_llm.sweeps.training import Sweeper
 
 REWARD = """
 import multiprocessing
@@ -94,14 +94,14 @@ def test_sigterm_ends_a_long_rollout_and_its_parts_change_no_token(model_folder,
 
 
 def test_a_signal_between_two_programs_stops_the_sweep(tmp_path, on_host):
-    train_lanes = sweeping._train
+    train_lanes = Sweeper._train
 
     def then_signalled(*args):
         result = train_lanes(*args)
         os.kill(os.getpid(), signal.SIGTERM)
         return result
 
-    on_host(sweeping, "_train", then_signalled)
+    on_host(Sweeper, "_train", then_signalled)
     with pytest.raises(Terminated):
         sweep(["rloo", "grpo"], tiny.table(), FirstToken(size=8), steps=1, out=tmp_path)
     assert Runs.load(tmp_path).table()["reward"].notna().tolist() == [True, False]

@@ -130,7 +130,7 @@ def test_a_sweep_resumes_in_its_own_chunks_and_can_be_extended(tmp_path):
 
     go(3, out=tmp_path, max_lanes=2)
     longer, whole = go(5, out=tmp_path), go(5, max_lanes=2)
-    assert sorted(x.name for x in (tmp_path / "lanes").glob("1-*")) == ["1-1", "1-2"]
+    assert sorted(x.name for x in (tmp_path / "lanes").glob("[0-9]*")) == ["1", "2"]
     assert_close(longer.metrics["grad_norm"].values, whole.metrics["grad_norm"].values, 0)
     assert_close(longer.policy(lr=0.3).params, whole.policy(lr=0.3).params, 0)
     with pytest.raises(InputError, match="already holds 5 steps"):
@@ -226,8 +226,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
     run(tmp_path, 2)
     metadata = tmp_path / "checkpoints/2/_CHECKPOINT_METADATA"
     original = metadata.read_text()
-    metadata.write_text(original.replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(InputError, match="checkpoints/2 has format version 2"):
+    metadata.write_text(original.replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(InputError, match="checkpoints/2 has format version 3"):
         run(tmp_path)
     metadata.write_text(original)
     metadata.write_text(re.sub(r"""("\['params'\]": \d+)""", r"\g<1>1", original))

@@ -1,0 +1,88 @@
+"""What `sweep` does with its flags."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from jaxrl_llm import hosts, notes, settings
+from jaxrl_llm.cli import inputs, values
+from jaxrl_llm.cli.flags import Sweep
+from jaxrl_llm.cli.named_models import NamedModels
+from jaxrl_llm.data import source_names
+from jaxrl_llm.errors import require, require_counts
+from jaxrl_llm.jobs.prepare import prepare
+from jaxrl_llm.run.loop import Timetable
+from jaxrl_llm.run.stored import StoredJob
+from jaxrl_llm.settings import Devices, LaneLimits, Schedule
+from jaxrl_llm.sweeps.grid import Grid
+from jaxrl_llm.sweeps.training import Sweeper
+
+
+def _with_lora_axes(flags: Sweep, grid: dict[str, Any]) -> tuple[Sweep, dict[str, Any]]:
+    """If the rank is swept, the model loads with no adapters, and --lora-alpha joins the grid."""
+    each = [grid, *(x for x in grid.values() if isinstance(x, dict))]
+    swept = {name for axes in each for name in axes}
+    for name in ("temperature", "lora_rank", "lora_alpha"):
+        is_set = getattr(flags, name) != settings.defaults(Sweep)[name]
+        require(not (is_set and name in grid), f"{name} is both set and swept. Keep one.")
+    if not swept & {"lora_rank", "lora_alpha"}:
+        return flags, grid
+    given = {name: [x] for name in ("lora_rank", "lora_alpha") if (x := getattr(flags, name))}
+    return dataclasses.replace(flags, lora_rank=None, lora_alpha=None), grid | given
+
+
+def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple[Sweeper, Grid]:
+    """Check the flags, and make ready to train their grid or any part of it."""
+    common = inputs.method_settings(flags)
+    flags, grid = _with_lora_axes(flags, values.grid(flags.grid))
+    names = [name for given in flags.methods for name in given.split(",")]
+    require_counts(max_lanes=flags.max_lanes)
+    with values.blaming(names):
+        recipes = [values.method(name) for name in names]
+        programs = Grid.checked(recipes, grid, flags.seeds, common).programs()
+        with hosts.together():
+            task = inputs.task(flags, [program.example for program in programs], stored.has_steps)
+        for i, recipe in enumerate(recipes):
+            own = [program for program in programs if program.recipe is recipe]
+            rank = flags.lora_rank or min(x.adapters.get("lora_rank") or 0 for x in own)
+            with_rank = dataclasses.replace(flags, lora_rank=rank)
+            recipes[i] = inputs.at_task_rate(with_rank, recipe, own[-1].example, stored)
+        layout = Grid.checked(recipes, grid, flags.seeds, common)
+    job = prepare(
+        layout.programs(),
+        NamedModels(flags, task, inherited),
+        task,
+        Devices(
+            mesh=values.mesh(flags.mesh),
+            micro_batch=flags.micro_batch,
+            sample_batch=flags.sample_batch,
+        ),
+        has_mesh=False,
+        timetable=Timetable(steps=inputs.steps(flags, task), **settings.values(flags, Schedule)),
+        out=inputs.out_folder(flags.out, "sweep"),
+        fork=flags.fork,
+        blaming=partial(values.blaming, names),
+    )
+    limits = LaneLimits(**settings.values(flags, LaneLimits))
+    return Sweeper(job, limits, keep_policies=False), layout
+
+
+def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
+    sweeper, layout = prepared(flags, stored, inherited)
+    out = sweeper.job.out
+    assert out is not None
+    runs = sweeper.train(layout, out)
+    if not hosts.is_first():
+        return
+    titles = {"reward": "Reward over the last tenth of the steps", "held_out": "Held-out reward"}
+    if "data_reward" in runs.metrics or "preferred" in runs.metrics:
+        titles["reward"] = "Fit to the training responses over the last tenth of the steps"
+    titles["monitor/reward"] = "The policy's own reward over the last tenth of the steps"
+    for name in map(str, runs.metrics):
+        if name.startswith(f"held_out/{source_names.PREFIX}"):
+            titles[name] = f"Held-out reward on {name.split('/')[2]}"
+    for metric in (name for name in titles if name in runs.metrics):
+        print(f"{titles[metric]} (mean and 95% interval over seeds):")
+        print(runs.summary(metric).to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
+    notes.say(f"Done. {out} holds results.csv, curves.png and grid.png")
