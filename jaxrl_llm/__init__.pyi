@@ -23,12 +23,12 @@ from .exact.gradient import exact_gradient as exact_gradient
 from .exact.mixing import ExactMixing as ExactMixing
 from .exact.mixing import exact_mixing as exact_mixing
 from .jobs.make_learner import learner as learner
-from .jobs.plans import Plan as Plan
-from .jobs.plans import plan as plan
 from .jobs.train import Run as Run
 from .jobs.train import train as train
 from .joining import join as join
 from .method import Method as Method
+from .planning.result import Plan as Plan
+from .plans import plan as plan
 from .rollout import Prompts as Prompts
 from .rollout import Rollout as Rollout
 from .rollout import Scores as Scores

@@ -44,6 +44,8 @@ def amended(flags: Common, words: Sequence[str]) -> Common:
         typed.pop("method", None)
         saved.pop("method", None)
         saved = _on_top(preset, saved)
+    if "method" in typed:  # which `plan` takes in place of a sweep's
+        saved.pop("methods", None)
     if not saved:
         return flags
 
@@ -217,7 +219,8 @@ def _for_command(given: Saved, flags: Common, command: str, file: str) -> Saved:
                 + "A setting of the method goes under [set]."
             )
         if name in ("method", "methods"):
-            name = "methods" if isinstance(flags, Sweep) else "method"
+            plans_sweep = isinstance(flags, PlanCommand) and name == "methods"
+            name = "methods" if isinstance(flags, Sweep) or plans_sweep else "method"
         require(name not in saved, f"{file} sets {key} twice. Keep one.")
         if name in own:
             saved[name] = _as_flag(name, value, own[name], f"{key} in {file}")

@@ -108,6 +108,12 @@ class PlanCommand(Train, LaneLimits):
     Example: jaxrl-llm plan --preset bnpo-1.5b --topology h100:8
     """
 
+    method: tyro.conf.Positional[str | None] = setting(None, names_files=True, metavar="METHOD")
+    """A method, as for train."""
+    methods: tyro.conf.Positional[tuple[str, ...]] = setting(
+        (), names_files=True, metavar="METHOD ..."
+    )
+    """Further methods, to plan a sweep of them all."""
     topology: str
     """A TPU slice as in v5e:4x4 (v4, v5e, v5p, v6e, tpu7x), or GPUs as in h100:8 (a100, h100, h200,
     b200)."""
@@ -120,7 +126,7 @@ class PlanCommand(Train, LaneLimits):
     compile: bool = True
     """Take the memory from the chips' compiler, if it is installed. An estimate takes seconds."""
     grid: list[list[str]] = setting([], metavar="NAME=A,B,...")
-    """Plan a sweep of this method, with these axes."""
+    """Plan a sweep with these axes."""
     seeds: int = 1
     """Plan a sweep with this many seeds for each setting."""
 

@@ -1,12 +1,31 @@
 """What the `plan` command does with its flags."""
 
+from typing import Any
+
 import jax
 
 import jaxrl_llm
+from jaxrl_llm import settings
 from jaxrl_llm.cli import inputs, values
 from jaxrl_llm.cli.flags import PlanCommand
 from jaxrl_llm.cli.named_models import model_options
 from jaxrl_llm.errors import require
+from jaxrl_llm.settings import LaneLimits
+from jaxrl_llm.sweeps.grid import Grid
+
+
+def _methods(flags: PlanCommand) -> tuple[Any, dict[str, Any]]:
+    """A run's method, or a sweep's methods with the other keywords that describe it."""
+    names = [name for x in (flags.method, *flags.methods) if x for name in x.split(",")]
+    limits = settings.values(flags, LaneLimits)
+    has_limits = any(x is not None for x in limits.values())
+    if not (flags.methods or len(names) > 1 or flags.grid or flags.seeds != 1 or has_limits):
+        return inputs.method(flags), {}
+    names, grid, common = names or ["grpo"], values.grid(flags.grid), inputs.method_settings(flags)
+    with values.blaming(names):
+        recipes = [values.method(name) for name in names]
+        Grid.checked(recipes, grid, flags.seeds, common).programs()
+    return recipes, {"grid": grid, "seeds": flags.seeds, **limits, **common}
 
 
 def plan(flags: PlanCommand) -> int:
@@ -26,8 +45,9 @@ def plan(flags: PlanCommand) -> int:
     options = {name: x for name, x in options.items() if name not in ("lora_alpha", "stop")}
     jax.config.update("jax_platforms", "cpu")  # the process only plans, so it claims no device
     jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what has no device
+    method, of_sweep = _methods(flags)
     tried = jaxrl_llm.plan(
-        inputs.method(flags),
+        method,
         flags.model,
         flags.topology,
         mesh=values.mesh(flags.mesh),
@@ -42,6 +62,7 @@ def plan(flags: PlanCommand) -> int:
         steps=flags.steps,
         compile=flags.compile,
         **sizes,
+        **of_sweep,
     )
     print(*tried, sep="\n", end="\n" * bool(tried))
     if not tried:
@@ -51,5 +72,5 @@ def plan(flags: PlanCommand) -> int:
         lora = "" if sizes.get("lora_rank") else ", --lora-rank"
         print(f"Found nothing that fits {flags.topology}. Use more chips{lora} or shorter lengths.")
         return 1
-    print(f"Train with: {str(tried[-1]).splitlines()[0]}")
+    print(f"{'Sweep' if of_sweep else 'Train'} with: {str(tried[-1]).splitlines()[0]}")
     return int(bool(flags.mesh) and not tried[0].fits)

@@ -10,8 +10,9 @@ from jaxrl_llm import hosts
 from jaxrl_llm.jobs.models import Models
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import layout
-from jaxrl_llm.planning import mesh_choice
+from jaxrl_llm.planning import estimates, mesh_choice
 from jaxrl_llm.planning.estimates import Layout
+from jaxrl_llm.planning.lanes import PlannedGroup, SweepEstimate
 from jaxrl_llm.planning.programs import Step, prompt_without_data
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.rewards.calling import device_bytes
@@ -35,12 +36,30 @@ def _lengths(policy: Any, task: TextTask, methods: list[Method]) -> dict[str, in
     return {"max_new_tokens": new, "max_prompt_tokens": prompt}
 
 
-def _announce(setup: Layout, progress: Progress) -> None:
+def _announce(setup: Layout, progress: Progress, what: str = "") -> None:
     devices = jax.devices()
     where = f"{len(devices)} x {devices[0].device_kind}"
     if hosts.count() > 1:
         where += f" on {hosts.count()} hosts"
-    progress.say(f"Chose {setup} for {where}.")
+    progress.say(f"Chose {setup} for {what}{where}.")
+
+
+def _shapes(models: Models, task: TextTask, methods: list[Method]) -> tuple[Any, Any] | None:
+    """The policy and the teacher as shapes with the task's lengths, if they are language models."""
+    if (shapes := models.shapes()) is None:
+        return None
+    policy, teacher = shapes
+    lengths = _lengths(policy, task, methods)
+    return policy.replace(**lengths), teacher and teacher.replace(**lengths)
+
+
+def _hardware(
+    models: Models, task: TextTask, devices: Devices
+) -> tuple[mesh_choice.Hardware, float]:
+    """The devices that train, and the bytes that other things take of them in all."""
+    chips = len(training_devices(devices.sampler_devices))
+    others = device_bytes((*task.rewards, *task.monitors)) + chips * models.held_bytes
+    return mesh_choice.Hardware.here()._replace(chips=chips), others
 
 
 def _estimated(
@@ -48,17 +67,32 @@ def _estimated(
 ) -> tuple[Layout, bool]:
     """The set-up that `plan` would choose here, and whether it should fit."""
     given = Layout({}, devices.micro_batch, devices.sample_batch)
-    if (shapes := models.shapes()) is None:
+    if (shapes := _shapes(models, task, [method])) is None:
         return given, True
     policy, teacher = shapes
-    lengths = _lengths(policy, task, [method])
-    policy, teacher = policy.replace(**lengths), teacher and teacher.replace(**lengths)
     step = Step(method, policy, len(task.reward_names), teacher, columns.of_task(task, method))
-    chips = len(training_devices(devices.sampler_devices))
-    others = device_bytes((*task.rewards, *task.monitors)) + chips * models.held_bytes
-    return mesh_choice.for_training(
-        step, mesh_choice.Hardware.here()._replace(chips=chips), given, others
-    )
+    hardware, others = _hardware(models, task, devices)
+    return mesh_choice.for_training(step, hardware, given, others)
+
+
+def _estimated_for_lanes(
+    groups: Sequence[LaneGroup], models: Models, task: TextTask, devices: Devices
+) -> Layout:
+    given = Layout({}, devices.micro_batch, devices.sample_batch)
+    if (shapes := _shapes(models, task, [group.fullest for group in groups])) is None:
+        return given
+    (policy, teacher), rewards = shapes, len(task.reward_names)
+    planned = [
+        PlannedGroup.of(x, policy, rewards, teacher, columns.of_task(task, x.general))
+        for x in groups
+    ]
+    hardware, others = _hardware(models, task, devices)
+    room = estimates.MARGIN * hardware.chip.bytes - others / hardware.chips
+    return SweepEstimate(planned, hardware, room).choice(given)
+
+
+def _has_choice() -> bool:
+    return jax.device_count() > 1 or jax.default_backend() != "cpu"
 
 
 def for_training(
@@ -67,7 +101,7 @@ def for_training(
     """The mesh, micro-batch and sample batch to train with. Those that were given stay."""
     mesh = devices.mesh or models.mesh
     setup = Layout(dict(mesh or {}), devices.micro_batch, devices.sample_batch)
-    chooses = not mesh and (jax.device_count() > 1 or jax.default_backend() != "cpu")
+    chooses = not mesh and _has_choice()
     if chooses and isinstance(task, TextTask):
         with hosts.together():
             found = _estimated(method, models, task, devices)
@@ -89,8 +123,18 @@ def for_training(
 def for_lanes(
     groups: Sequence[LaneGroup], models: Models, task: Any, devices: Devices, progress: Progress
 ) -> Sizes:
-    """As `for_training`, for a sweep. The mesh has all the parts, each with a lane's mesh."""
+    """As `for_training`, for a sweep. The mesh has all the parts, each with a lane's mesh.
+
+    Unless a mesh was given, a lane has one device if it should fit there.
+    """
     devices = dataclasses.replace(devices, mesh=devices.mesh or models.mesh)
+    if not devices.mesh and _has_choice() and isinstance(task, TextTask):
+        with hosts.together():
+            found = _estimated_for_lanes(groups, models, task, devices)
+        setup = hosts.first(found)
+        if str(setup) != str(Layout({}, devices.micro_batch, devices.sample_batch)):
+            _announce(setup, progress, "each lane on ")
+        devices = dataclasses.replace(devices, **setup._asdict())
     for group in groups:
         sizes = Sizes.in_parts(group.example.prompts, devices)
     return sizes

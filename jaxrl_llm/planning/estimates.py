@@ -30,10 +30,11 @@ class Layout(NamedTuple):
         flags = "".join(f" --{name} {size}" for name, size in sizes.items() if size)
         return f"--mesh {layout.written(self.mesh)}{flags}"
 
-    def sizes(self, chip: Chip) -> Sizes:
+    def sizes(self, chip: Chip, lanes: int = 1) -> Sizes:
         """This set-up as the step takes it, for chips of the kind given."""
         target = Target(chip.platform, chip.bytes)
-        return Sizes(self.micro_batch, self.sample_batch, abstract_mesh(self.mesh), target=target)
+        mesh = abstract_mesh(self.mesh)
+        return Sizes(self.micro_batch, self.sample_batch, mesh, target=target, lanes=lanes)
 
 
 def divisors(n: int) -> list[int]:
@@ -56,13 +57,16 @@ def meshes(
                 yield mesh
 
 
-def memory(step: Step, setup: Layout, chip: Chip) -> dict[str, float]:
-    """The bytes on a chip while each of the step's programs runs, the state included."""
-    footprint, sizes = Footprint(step, setup.mesh, chip), setup.sizes(chip)
+def memory(step: Step, setup: Layout, chip: Chip, lanes: int = 1) -> dict[str, float]:
+    """The bytes on a chip while each of the step's programs runs, the state included.
+
+    In a sweep, so many `lanes` share the chip.
+    """
+    footprint, sizes = Footprint(step, setup.mesh, chip, lanes), setup.sizes(chip, lanes)
     return {"sampler": footprint.sampler(sizes)} | footprint.stages(sizes)
 
 
-def _fitting(
+def fitting(
     step: Step, mesh: dict[str, int], chip: Chip, hosts: int, room: float
 ) -> Iterator[Layout]:
     """Yield a layout for each micro-batch that fits, with the largest sample batch that fits."""
@@ -111,7 +115,7 @@ def best(
     A chip whose rates are not known is not timed. It gets the simplest mesh that fits, with the
     largest batches.
     """
-    setups = [setup for mesh in meshes for setup in _fitting(step, mesh, chip, hosts, room)]
+    setups = [setup for mesh in meshes for setup in fitting(step, mesh, chip, hosts, room)]
     if not setups:
         return None
     if not chip.has_rates:

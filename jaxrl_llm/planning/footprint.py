@@ -85,6 +85,8 @@ class NetworkBytes:
     policy: LanguageModel
     mesh: Mapping[str, int]
     chip: Chip
+    # False for a sweep's further lanes, if they read the same weights as the first one does.
+    copies_weights: bool = True
 
     def sampling(self, room: Room) -> float:
         policy, c = self.policy, self.policy.config
@@ -192,6 +194,8 @@ class NetworkBytes:
     def _for_decoding(self) -> float:
         """The copy of the weights that decoding reads. Frozen ones may be read in place."""
         adapters = self._adapters * self._item / 4
+        if not self.copies_weights:
+            return adapters
         if self._is_frozen and not self._is_gathered:  # but tables are padded to be split evenly
             return adapters + (0 if self._tensor == 1 else self._tables)
         return adapters + self._gathered
@@ -207,7 +211,8 @@ class NetworkBytes:
 
     @property
     def _head_copy(self) -> float:
-        return 0 if self._is_frozen and not self._is_gathered else self._table
+        in_place = self._is_frozen and not self._is_gathered
+        return 0 if in_place or not self.copies_weights else self._table
 
     @functools.cached_property
     def _rearranged(self) -> float:
@@ -216,7 +221,7 @@ class NetworkBytes:
         For a GPU it transposes those that it must gather along their last axis. For another chip it
         is taken to cast them all, which is about as much.
         """
-        weights = self._weights
+        weights = self._weights if self.copies_weights else {}
         if self._is_frozen:  # whose layers are not stacked, and so are copied one at a time
             weights = {name: x for name, x in weights.items() if not stacks.is_stacked(name)}
         parts = _shards(weights, self.mesh)
@@ -285,7 +290,7 @@ class NetworkBytes:
         if delta := delta_of(c):
             each += _FOR_A_DELTA_FEATURE * delta.value_heads * delta.value_dim
         needed = tokens * (3 * self._item * c.width + each / self._tensor)
-        needed += (self._gathered - self._tables) / c.layers
+        needed += self.copies_weights * (self._gathered - self._tables) / c.layers
         if c.experts:
             gathered = tokens * mesh.get("expert", 1)
             copies = min(gathered * c.active_experts, experts.MOST_COPIES)
@@ -294,45 +299,62 @@ class NetworkBytes:
 
 
 class Footprint:
-    """A step's memory on one mesh, for any sizes of its batches."""
+    """A step's memory on one mesh, for any sizes of its batches.
 
-    def __init__(self, step: Step, mesh: Mapping[str, int], chip: Chip) -> None:
-        self.step, setup, state = step, step.setup, step.state
-        samples = step.policy if step.method.offline else step.models["update"]
-        models = step.models | {"sampler": samples}
-        self._networks = {
-            name: NetworkBytes(model, mesh, chip)
-            for name, model in models.items()
-            if isinstance(model, LanguageModel)
-        }
-        self._frozen = None
-        if step.distributions:
-            self._frozen = [NetworkBytes(x, mesh, chip) for x in step.distributions.frozen.values()]
+    So many `lanes` of a sweep may share the mesh. They hold frozen weights once between them.
+    """
+
+    def __init__(self, step: Step, mesh: Mapping[str, int], chip: Chip, lanes: int = 1) -> None:
+        self.step, self._lanes, self._mesh = step, lanes, mesh
+        self._chip = chip._replace(bytes=chip.bytes / lanes)
+        self._shared = on_a_chip(step.setup, mesh) + _SMALL_THINGS * (chip.platform != "cpu")
         # Every chip has the whole rollout twice, as a program's argument and as its result.
-        self._held = on_a_chip((state, setup), mesh) + for_lag(step, mesh)
-        self._held += 2 * bytes_of(step.experience) + _SMALL_THINGS * (chip.platform != "cpu")
+        self._held = on_a_chip(step.state, mesh) + for_lag(step, mesh)
+        self._held += 2 * bytes_of(step.experience)
+        self._networks: dict[tuple[int, bool], NetworkBytes] = {}
 
     def sampler(self, sizes: Sizes) -> float:
-        return self._held + self._networks["sampler"].sampling(self.step.room(sizes))
+        step = self.step
+        model = step.policy if step.method.offline else step.models["update"]
+        first, further = (self._network(model, x).sampling(step.room(sizes)) for x in (True, False))
+        return self._of_all_lanes(first, further)
 
     def stages(self, sizes: Sizes) -> dict[str, float]:
         """For each stage that follows the sampler, by its name."""
+        first = self._stages(sizes, is_first=True)
+        further = self._stages(sizes, is_first=False) if self._lanes > 1 else first
+        return {name: self._of_all_lanes(first[name], further[name]) for name in first}
+
+    def _of_all_lanes(self, first: float, further: float) -> float:
+        return self._shared + self._lanes * self._held + first + (self._lanes - 1) * further
+
+    def _network(self, model: LanguageModel, is_first: bool) -> NetworkBytes:
+        """For the first lane, or for each further one."""
+        key = id(model), is_first or not self.step.is_shared(model)
+        if key not in self._networks:
+            self._networks[key] = NetworkBytes(model, self._mesh, self._chip, key[1])
+        return self._networks[key]
+
+    def _stages(self, sizes: Sizes, is_first: bool) -> dict[str, float]:
+        """What one lane needs beyond what it always holds."""
         step, needed = self.step, {}
         whole, part = step.row_length(sizes, 1), step.row_length(sizes, step.minibatches)
-        held = self._held + 4 * _FOR_THE_LOSS * math.prod(step.shape(1))
-        updates = step.minibatches * step.method.epochs
-        for name in step.models:
-            network = self._networks[name]
+        held = 4 * _FOR_THE_LOSS * math.prod(step.shape(1))
+        updates, frozen = step.minibatches * step.method.epochs, None
+        if step.distributions:
+            frozen = [self._network(x, is_first) for x in step.distributions.frozen.values()]
+        for name, model in step.models.items():
+            network = self._network(model, is_first)
             if name == "update":
-                needed[name] = held + network.training(part, updates, frozen=self._frozen)
+                needed[name] = held + network.training(part, updates, frozen=frozen)
             elif name == "critic":
                 needed[name] = held + network.training(part, updates, has_head=False)
             else:
                 needed[name] = held + network.scoring(whole)
+        gradient = self._network(step.models["update"], is_first).gradient
         teacher = step.distributions and step.distributions.frozen.get("teacher_logits")
         if teacher and teacher.params is step.state.params and updates > 1:
-            needed["update"] += self._networks["update"].gradient  # the weights of the step's start
+            needed["update"] += gradient  # the weights of the step's start
         if step.setup.needs.gradient_stats:  # a sum for each term of the loss, and one under way
-            terms = len(active_terms(loss_of(step.method)))
-            needed["update"] += (terms + 1) * self._networks["update"].gradient
+            needed["update"] += (len(active_terms(loss_of(step.method))) + 1) * gradient
         return needed

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ from jaxrl_llm.text.tokenizer import Tokenizer
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 _PROMPT_WITHOUT_DATA = 1024  # tokens
+MakeCompiler = Callable[[Setup, Progress], RunCompiler]
 
 
 class Program(NamedTuple):
@@ -113,7 +114,8 @@ def _compiled(traced: Any, sizes: Sizes) -> Any:
 class Step:
     """The shapes that flow through one step. `policy` holds shapes in place of weights.
 
-    `named` has the data's columns that the method names, if there is any data.
+    `named` has the data's columns that the method names, if there is any data. A lane that is
+    `in_sweep` leaves the starting weights on the devices, for the next batch of lanes.
     """
 
     def __init__(
@@ -123,6 +125,7 @@ class Step:
         objectives: int,
         teacher: LanguageModel | None = None,
         named: columns.NamedColumns | None = None,
+        in_sweep: bool = False,
     ) -> None:
         numbers, self._texts = named or columns.guessed(method)
         policy, teacher = as_loaded(policy), teacher and as_loaded(teacher)
@@ -135,8 +138,9 @@ class Step:
             reward_names=names,
             columns={name: np.resize(x, method.prompts) for name, x in numbers.items()},
         )
+        self.in_sweep = in_sweep
         self.state = jax.eval_shape(initial, self.setup, jnp.uint32(0))
-        if not self.setup.needs.start_weights:
+        if not (self.setup.needs.start_weights or in_sweep):
             self.setup = self.setup.replace(policy=policy.replace(params=None))
 
     @property
@@ -144,6 +148,11 @@ class Step:
         """The architectures of the policy and of any teacher."""
         models = self.policy, self.setup.teacher
         return [model.config for model in models if isinstance(model, LanguageModel)]
+
+    def is_shared(self, model: Any) -> bool:
+        """Whether a model's large weights are frozen ones, which a sweep's lanes would share."""
+        starts = (x.params for x in (self.policy, self.setup.teacher) if x is not None)
+        return model.base is not None or any(model.params is x for x in starts)
 
     @property
     def _prompts(self) -> Prompts:
@@ -208,19 +217,24 @@ class Step:
         lengths = self.policy.longest_prompt - 1, slots, self.policy.max_new_tokens
         return Room.of(ceil_div(groups, shards), *lengths, needs.responses)
 
-    def traced(self, sizes: Sizes) -> Iterator[tuple[str, Any]]:
-        """The sampler and then each stage, by name, traced as a run would trace them."""
-        compiler = RunCompiler(self.setup.replace(sizes=sizes), Progress(False))
+    def traced(self, sizes: Sizes, make: MakeCompiler = RunCompiler) -> Iterator[tuple[str, Any]]:
+        """The sampler and then each stage, by name, traced as a run or a sweep would trace them."""
+        compiler = make(self.setup.replace(sizes=sizes), Progress(False))
         trace = functools.partial(compiler.traced, keep_unused=True)
-        yield "sampler", trace(learner.sample, self.state, self._prompts, self.state.step)
-        experience = self.experience
-        for stage in learner.stages(self.setup, experience):
-            traced = trace(stage.run, self.state, experience, donate=True)
+        state, prompts, experience = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*compiler.lanes, *x.shape), x.dtype),
+            (self.state, self._prompts, self.experience),
+        )
+        yield "sampler", trace(learner.sample, state, prompts, state.step)
+        for stage in learner.stages(self.setup, self.experience):
+            traced = trace(stage.run, state, experience, donate=True)
             yield stage.name, traced
             _, experience, _ = traced.out_info
 
-    def programs(self, sizes: Sizes, progress: Progress) -> Iterator[Program]:
-        for name, traced in self.traced(sizes):
+    def programs(
+        self, sizes: Sizes, progress: Progress, make: MakeCompiler = RunCompiler
+    ) -> Iterator[Program]:
+        for name, traced in self.traced(sizes, make):
             try:
                 with progress.compiling(f"the {name}"):
                     compiled = _compiled(traced, sizes)

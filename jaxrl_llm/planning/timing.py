@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +128,10 @@ class _Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
-    """Times a step's parts on one of the devices, all of which wait for the slowest."""
+    """Times a step's parts on one of the devices, all of which wait for the slowest.
+
+    A sweep's lanes that share the device work as one larger batch, and read shared weights once.
+    """
 
     step: Step
     chip: Chip
@@ -139,13 +142,12 @@ class Clock:
         """The least seconds that the sampler and each later stage of a step take, by name."""
         seconds = {"sampler": self._sampling()}
         for name, model in self.step.models.items():
-            config = getattr(model, "config", self.step.policy.config)
             if name == "critic":  # it estimates the values, and then trains
-                seconds[name] = sum(self._passes(config, x, has_head=False) for x in (False, True))
+                seconds[name] = sum(self._passes(model, x, has_head=False) for x in (False, True))
             else:
-                seconds[name] = self._passes(config, trains=name == "update")
+                seconds[name] = self._passes(model, trains=name == "update")
         if whole := self.step.distributions:  # the frozen models run again in each epoch
-            frozen = sum(self._passes(x.config, trains=False) for x in whole.frozen.values())
+            frozen = sum(self._passes(x, trains=False) for x in whole.frozen.values())
             seconds["update"] += self.step.method.epochs * frozen
         return seconds
 
@@ -158,6 +160,10 @@ class Clock:
     def _item(self) -> int:
         """The bytes of an activation."""
         return int(jnp.dtype(self.step.policy.dtype).itemsize)
+
+    def _copies(self, model: Any) -> int:
+        """How many copies of a model's weights the device's lanes have between them."""
+        return 1 if self.step.is_shared(model) else self.sizes.lanes
 
     def _work(self, flops: np.ndarray | float, moved: np.ndarray | float) -> np.ndarray:
         reading = moved / (_BANDWIDTH_SHARE * self.chip.bandwidth)
@@ -203,27 +209,29 @@ class Clock:
         work = _schedule(self.lengths, prompts, shards, room, row)
         # A prefill runs its whole row, however few prompts are in it, and gathers its own weights.
         weights = _Weights.of(c, self._mesh)
-        products = self._work(2 * row * weights.active, self._item * (weights.total - weights.head))
-        one = products + _launches(c) + self._talk_in_layers(c, row) + self._gathering(c)
-        return float(self._gathering(c) + work.prefills * one + self._decoding(work, room.slots))
+        tokens, copies = self.sizes.lanes * row, self._copies(self.step.models["update"])
+        read, gathering = copies * (weights.total - weights.head), copies * self._gathering(c)
+        products = self._work(2 * tokens * weights.active, self._item * read)
+        one = products + _launches(c) + self._talk_in_layers(c, tokens) + gathering
+        return float(gathering + work.prefills * one + self._decoding(work, room.slots, copies))
 
-    def _decoding(self, work: DecodingSteps, slots: int) -> float:
+    def _decoding(self, work: DecodingSteps, slots: int, copies: int) -> float:
         policy, needs, prompt = self.step.policy, self.step.setup.needs, self.lengths.prompt
         c, weights = policy.config, _Weights.of(policy.config, self._mesh)
         rows, positions, _ = work
         narrows = policy.shapes == "fitted" and policy.stop_ids
         widths = np.sort(widths_for(c, slots, policy.max_new_tokens) if narrows else [slots])
-        run = widths[np.searchsorted(widths, rows)]
+        run = self.sizes.lanes * widths[np.searchsorted(widths, rows)]
 
         unchosen = (1 - c.active_experts / max(c.experts, 1)) ** (run * self._mesh["expert"])
-        read = self._item * (weights.total - unchosen * weights.experts)
+        read = copies * self._item * (weights.total - unchosen * weights.experts)
         products = self._work(2 * run * (weights.active + weights.head), read)
         # Plain attention reads a prompt once for its group, and the paged kernels once for a row.
         readers = np.ceil(rows / needs.responses) if policy.attention == "plain" else rows
         per_head, mean = 2 * c.head_dim / self._mesh["tensor"], positions / rows
         own = costs.keys_seen(c, mean)
         in_prompt = costs.keys_seen(c, mean + prompt) - own
-        attention = self._work(
+        attention = self.sizes.lanes * self._work(
             2 * per_head * c.heads * rows * (own + in_prompt),
             self._item * per_head * c.kv_heads * (rows * own + readers * in_prompt),
         )
@@ -236,9 +244,10 @@ class Clock:
             fixed += _GRAPH_SECONDS * (1 + cuts * (policy.attention == "plain"))
         return float((products + attention + choice + self._talk_in_layers(c, run) + fixed).sum())
 
-    def _passes(self, c: Config, trains: bool, has_head: bool = True) -> float:
+    def _passes(self, model: Any, trains: bool, has_head: bool = True) -> float:
         """All the micro-batches of a rollout: forward alone, or with gradients and updates."""
         policy, method, mesh = self.step.policy, self.step.method, self._mesh
+        c, lanes, copies = model.config, self.sizes.lanes, self._copies(model)
         weights, prompt = _Weights.of(c, mesh), self.lengths.prompt
         parts = self.step.minibatches if trains else 1
         row = self.step.row_length(self.sizes, parts)
@@ -256,23 +265,25 @@ class Clock:
         # always does. Attention's backward pass costs 2.5, since it makes its scores again.
         forwards, attentions, sends = 1, 1.0, 1
         if trains:
-            remat, _ = running.recomputed(c, policy.dtype, row, mesh["tensor"], self.chip.bytes)
+            memory = self.chip.bytes / lanes
+            remat, _ = running.recomputed(c, policy.dtype, row, mesh["tensor"], memory)
             forwards = (3 if policy.base is None else 2) + bool(remat or c.experts)
             attentions, sends = 3.5 + (remat is True), 2 + bool(remat)
         head = weights.head * has_head * (1 if not trains else 4 if policy.base is None else 3)
         whole, logits = self.step.distributions, 0.0
         if trains and has_head and whole:
             head -= weights.head * (not whole.read_by_others)  # which is then not made twice
-            logits = (1 + len(whole.frozen)) * row * weights.head / c.width
-        trained = weights.total / mesh["fsdp"] * (trains and policy.base is None)
+            logits = (1 + len(whole.frozen)) * lanes * row * weights.head / c.width
+        trained = lanes * weights.total / mesh["fsdp"] * (trains and policy.base is None)
         gathers = 1 if not trains else 3 if policy.base is None else 2
         one = (
             self._work(
-                2 * row * (forwards * weights.active + head), forwards * self._item * weights.total
+                2 * lanes * row * (forwards * weights.active + head),
+                copies * forwards * self._item * weights.total,
             )
             + self._work(0, _TO_ADD_A_GRADIENT * trained + _FOR_A_TERMS_LOGIT * logits)
-            + sends * self._talk_in_layers(c, row)
-            + gathers * self._gathering(c)
+            + sends * self._talk_in_layers(c, lanes * row)
+            + copies * gathers * self._gathering(c)
             + forwards * _launches(c)
         )
         in_prompt = costs.pairs(c, prompt)
@@ -280,7 +291,7 @@ class Clock:
         flops = attentions * 4 * pairs * c.heads * c.head_dim / math.prod(mesh.values())
         delta = _CHUNKED_DELTA * costs.delta_flops(c) / mesh["tensor"]
         flops += (4 if trains else 1) * count * row * delta
-        total = count * one + self._work(flops, 0)
+        total = count * one + self._work(lanes * flops, 0)
         if not trains:
             return float(total)
         update = self._work(0, _FOR_THE_OPTIMISER * trained) + self._gather("data", 8 * trained)

@@ -17,6 +17,8 @@ from jaxrl_llm.step.setup import Setup, on_mesh
 class RunCompiler(Compiler[Setup]):
     """Runs functions `f(setup, *args)` for one run. A sweep's subclass runs them for many lanes."""
 
+    lanes: tuple[int, ...] = ()  # the shape that a sweep puts before each array's own
+
     def __init__(self, setup: Setup, progress: Observer) -> None:
         super().__init__(setup)
         self.progress = progress

@@ -119,7 +119,7 @@ class Sizes:
         """These sizes, with a mesh of the last `count` devices, which only sample.
 
         That mesh has the training mesh's `expert` and `tensor` axes, and as much of its `fsdp` axis
-        as divides the devices. The remaining devices go to its `data` axis, or in a sweep to further
+        as divides the devices. The remaining devices go to its `data` axis, or in a sweep to more
         parts.
         """
         assert self.mesh is not None

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxrl_llm import hosts
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import layout
+from jaxrl_llm.planning.lanes import parts_used
 from jaxrl_llm.policies import LanguageModel
 from jaxrl_llm.recipes import configure
 from jaxrl_llm.rollouts.compiler import RunCompiler
@@ -51,13 +51,12 @@ def _mesh(every: Mesh, width: int) -> Mesh:
     by_host = collections.defaultdict(list)
     for part in parts:
         by_host[frozenset(x.process_index for x in part.flat)].append(part)
-    each, spare = divmod(width, len(by_host))
-    if spare or len(set(map(len, by_host.values()))) > 1:
-        used = math.gcd(width, len(parts))
-        grid, names = parts.reshape(used, -1, *parts.shape[1:]), (layout.LANES, _COPIES)
+    used, teams = parts_used(width, len(parts), len(by_host)), len(by_host)
+    names: tuple[str, ...] = (layout.LANES,)
+    if used % teams or len(parts) % teams:
+        grid, names = parts.reshape(used, -1, *parts.shape[1:]), (*names, _COPIES)
     else:
-        used = max(n for n in range(1, len(parts) // len(by_host) + 1) if each % n == 0)
-        grid, names = np.array([x for own in by_host.values() for x in own[:used]]), (layout.LANES,)
+        grid = np.array([x for own in by_host.values() for x in own[: used // teams]])
     if parts[0].size == 1:
         return Mesh(grid.reshape(grid.shape[: len(names)]), names)
     return Mesh(grid, (*names, *layout.AXES), (AxisType.Auto,) * grid.ndim)
@@ -77,17 +76,19 @@ class LaneCompiler(RunCompiler):
         self, setup: Setup, progress: Progress, program: LaneGroup, width: int | None = None
     ) -> None:
         self.parts = setup.sizes.mesh or layout.in_parts({}, jax.devices())
-        self._program, self._width = program, width or self.parts.shape[layout.LANES]
-        self._mesh = _mesh(self.parts, self._width)
+        width = width or self.parts.shape[layout.LANES]
+        self.lanes, self._mesh = (width,), _mesh(self.parts, width)
         self._is_sharded = layout.AXES[0] in self._mesh.shape
         sizes = dataclasses.replace(
             setup.sizes,
             mesh=self._mesh if self._is_sharded else None,
-            lanes=self._width // self._mesh.shape[layout.LANES],
+            lanes=width // self._mesh.shape[layout.LANES],
         )
         super().__init__(setup.replace(sizes=sizes), progress)
         self._build = partial(configure, program.recipe, **program.fixed)
         self._methods: dict[tuple[int, ...], Method] = {}
+        first = swept_numbers(program.lanes[0])  # which gives the shapes until lanes are loaded
+        self.swept = {name: np.array([x] * width, np.float32) for name, x in first.items()}
 
     def load(self, lanes: Sequence[Lane]) -> None:
         """Set each lane's swept numbers. With the same number of lanes, nothing recompiles."""

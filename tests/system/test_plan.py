@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 import tiny
 
-from jaxrl_llm import methods, plan
+from jaxrl_llm import methods, plan, plans
 from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.cli import main
-from jaxrl_llm.jobs import plans
 from jaxrl_llm.models import Config
 from jaxrl_llm.models.architecture import AttentionLayer, DeltaLayer
 from jaxrl_llm.models.huggingface import tensors
