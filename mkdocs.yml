@@ -65,6 +65,7 @@ nav:
       - cookbook.md
       - learner.md
       - sweeps.md
+      - sweep-results.md
       - forks.md
   - Scale up:
       - pods.md

@@ -8,12 +8,13 @@ import functools
 import io
 import itertools
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.storage import formats, lane_names
 from jaxrl_llm.storage.paths import Place, at
@@ -34,10 +35,6 @@ class LaneRow(NamedTuple):
     of_method: Mapping[str, Any]  # those of its method that are not swept, with its name
     policy: Policy | None = None
     folder: str | None = None  # what to write where a run's folder is taken
-
-    @property
-    def first_step(self) -> int:
-        return int((self.shared.get("fork") or {}).get("step", 0)) + 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +71,10 @@ class LaneTable:
         """The step at which each lane ended, which is earlier for one that stopped early."""
         last = self.steps[-1] if len(self.steps) else 0
         return np.nan_to_num(self.arrays.get("last_step", np.full(len(self.rows), last)))
+
+    @functools.cached_property
+    def _forked_at(self) -> np.ndarray:
+        return np.array([(row.shared.get("fork") or {}).get("step", 0) for row in self.rows])
 
     @functools.cached_property
     def metrics(self) -> dict[str, np.ndarray]:
@@ -113,7 +114,7 @@ class LaneTable:
             counted = self.eval_steps == last
         else:
             done = np.searchsorted(self.steps, self.last_steps, "right")[:, None]
-            before = np.searchsorted(self.steps, [[row.first_step] for row in self.rows])
+            before = np.searchsorted(self.steps, self._forked_at, "right")[:, None]
             first = done - np.maximum(1, np.round(share * (done - before)))
             index = np.arange(len(self.steps))
             counted = (first <= index) & (index < done)
@@ -262,8 +263,12 @@ def load(folder: Place) -> LaneTable:
 def _read(folder: Place) -> LaneTable:
     path = at(folder)
     require((path / FILE).is_file(), f"{folder} does not hold a finished sweep.")
-    with np.load(io.BytesIO((path / FILE).read_bytes())) as file:
-        arrays = dict(file)
+    content = (path / FILE).read_bytes()
+    try:
+        with np.load(io.BytesIO(content)) as file:
+            arrays = dict(file)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path / FILE} is damaged. Repeat the sweep's command.") from None
     if _ABOUT not in arrays:
         return _from_grid(arrays, formats.read_settings(path))
     if (path / "config.json").is_file():

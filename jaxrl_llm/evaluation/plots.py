@@ -15,7 +15,7 @@ from jaxrl_llm.evaluation import over_seeds
 from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable
 
 MAX_PANELS = 36
-_MOST_NAMED = 20  # lines in a legend
+_MOST_NAMED = 24  # lines in a legend
 _Place = Mapping[str, Any]
 
 
@@ -136,8 +136,10 @@ def curves(
     if lines and ax is None:
         named = list(handles.values())[:: math.ceil(len(handles) / _MOST_NAMED)]
         labels = [str(line.get_label()) for line in named]
-        figure.legend(named, labels, title=title, loc="outside right upper")
-        figure.set_figwidth(figure.get_figwidth() + 0.08 * max(0, max(map(len, labels)) - 10))
+        columns = 1 + (len(named) > 12)
+        figure.legend(named, labels, title=title, loc="outside right upper", ncols=columns)
+        width = columns * (0.7 + 0.08 * max(map(len, labels)))  # in inches, of which 1.5 are there
+        figure.set_figwidth(figure.get_figwidth() + max(0, width - 1.5))
     elif lines:
         axes.legend(title=title)
     return figure

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -313,8 +314,9 @@ class Runs:
 
         Args:
             metric: The name of a variable in `metrics` that has a curve, or `held_out`.
-            lines: The axis, or several, whose values each get a line. None means the first axis,
-                or all of them if `ax` is a single Matplotlib `Axes`.
+            lines: The axis, or several, whose values each get a line. None means the first axis.
+                It means all of them if `ax` is a single Matplotlib `Axes`, or if the methods have
+                different axes or values and there are at most ten settings.
             ax: Matplotlib `Axes` to draw on, one for each panel. None makes a new figure.
 
         Returns:
@@ -323,8 +325,12 @@ class Runs:
         from jaxrl_llm.evaluation import plots
 
         if lines is None:
-            names = list(self.axes)[:-1]
-            lines = names if isinstance(ax, plots.Axes) else names[:1]
+            names, count = list(self.axes)[:-1], len(self._lanes.by_setting)
+            has_gaps = count < math.prod(len(self.axes[name]) for name in names)
+            is_ragged = has_gaps or any(len(x) < len(names) for x, _ in self._lanes.by_setting)
+            lines = (
+                names if isinstance(ax, plots.Axes) or (is_ragged and count <= 10) else names[:1]
+            )
         chosen, across = self._split([lines] if isinstance(lines, str) else lines)
         return plots.curves(self._lanes, metric, chosen, across, ax)
 

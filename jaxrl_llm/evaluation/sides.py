@@ -141,7 +141,7 @@ def read(side: Side) -> list[Result]:
     )
     named = lane_names.split(str(side))
     if named and not named[2] and (at(named[0]) / "metrics.npz").is_file():
-        return _lanes(Runs.load(side))
+        return _lanes(Runs.load(str(side)))
     results = []
     for path in dict.fromkeys(_paths(str(side))):
         inside: Iterable[AnyPath] = path.glob("*")

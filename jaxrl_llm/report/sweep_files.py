@@ -29,11 +29,12 @@ def _plots(runs: Runs) -> dict[str, bytes]:
 
 
 def save(runs: Runs, folder: AnyPath) -> None:
-    """Write the metrics, the table, the best lane's name, the plots and the report."""
+    """Write the metrics, the tables, the best lane's name, the plots and the report."""
     lanes = lanes_of(runs)
     replace_file(folder / lane_table.FILE, lanes.as_bytes())
     found = {name: [row.labels.get(name) for row in lanes.rows] for name in lanes.axes}
     replace_file(folder / "results.csv", tables.as_csv(found | tables.by_lane(lanes)))
+    replace_file(folder / "summary.csv", runs.format_summary(format="csv"))
     if (best := over_seeds.best_lane(lanes, runs.default_metric)) is not None:
         replace_file(
             folder / lane_names.BEST_FILE, f"{lane_names.name_of(lanes.rows[best].place)}\n"

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.evaluation import over_seeds, tables
-from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneTable
+from jaxrl_llm.evaluation import joining, over_seeds, tables
+from jaxrl_llm.evaluation.lane_table import HELD_OUT, LOGGED, LaneTable
 from jaxrl_llm.report import charts, ordering, rounding
 from jaxrl_llm.report.templates import template
 from jaxrl_llm.storage import lane_names
@@ -30,12 +30,18 @@ def _ranked(lanes: LaneTable, metric: str) -> list[int]:
     return list(np.argsort(np.where(np.isfinite(means), -means, np.inf), kind="stable").tolist())
 
 
-def _coloured(lanes: LaneTable, ranked: Sequence[int]) -> list[int]:
-    """The settings that the charts show: each method's best, and then the next best."""
+def _leaders(lanes: LaneTable, ranked: Sequence[int]) -> list[int]:
+    """Each method's best setting."""
     best: dict[Any, int] = {}
     for i in ranked:
-        best.setdefault(lanes.by_setting[i][0].get("method"), i)
-    return sorted(list(dict.fromkeys([*best.values(), *ranked]))[:_COLOURS])
+        setting = lanes.by_setting[i][0]
+        best.setdefault((setting.get(joining.AXIS), setting.get("method")), i)
+    return list(best.values())
+
+
+def _label(setting: Mapping[str, Any]) -> str:
+    texts = {name: f"{x:.4g}" if isinstance(x, float) else str(x) for name, x in setting.items()}
+    return ", ".join(x if name == "method" else f"{name}={x}" for name, x in texts.items())
 
 
 def _metrics_shown(lanes: LaneTable) -> list[str]:
@@ -69,9 +75,11 @@ def _curves(lanes: LaneTable, metric: str, colours: Mapping[int, int]) -> dict[i
     }
 
 
-def _sections(lanes: LaneTable, metrics: Sequence[str], last_step: int) -> dict[str, list[Any]]:
+def _sections(lanes: LaneTable, last_step: int) -> dict[str, list[Any]]:
     """A chart for each metric, with a curve for each setting of `lanes`."""
+    metrics = _metrics_shown(lanes)
     prefixes = {name.partition("/")[0] for name in metrics if "/" in name}
+    prefixes.discard(LOGGED.strip("/"))
     found: dict[str, list[Any]] = {"held_out": [], "": []}
     for name in metrics:
         if curves := _curves(lanes, name, {i: i for i in range(len(lanes.by_setting))}):
@@ -87,7 +95,7 @@ def _points() -> np.ndarray:
 
 
 def _lane_charts(lanes: LaneTable, metric: str, last_step: int) -> list[dict[str, Any] | None]:
-    """Each lane's own curve, laid out for all the lanes at once."""
+    """Each lane's own curve, unless it is always 0, laid out for all the lanes at once."""
     steps, values = over_seeds.lane_curves(lanes, metric, _POINTS)
     known = np.isfinite(values)
     values = np.where(known, values, np.nan).astype(float)
@@ -100,7 +108,7 @@ def _lane_charts(lanes: LaneTable, metric: str, last_step: int) -> list[dict[str
     title = _title(metric)
     return [
         {"title": title, "points": "".join(line), "count": n, "low": a, "high": b, "final": final}
-        if n
+        if n and (a or b or metric == "reward")
         else None
         for line, n, a, b, final in zip(*columns, strict=True)
     ]
@@ -123,8 +131,9 @@ def _links(lanes: LaneTable, home: AnyPath | None) -> list[str | None]:
     return [pages_of(x[0]).get(x[1]) if x else None for x in named]
 
 
-def _panels(lanes: LaneTable, metrics: Sequence[str], last_step: int) -> list[dict[str, Any]]:
+def _panels(lanes: LaneTable, last_step: int) -> list[dict[str, Any]]:
     """What each lane's panel shows."""
+    metrics = _metrics_shown(lanes)
     shown = metrics[: max(1, _MOST_LANE_CHARTS // len(lanes.rows))]
     by_metric = [_lane_charts(lanes, name, last_step) for name in shown]
     return [
@@ -142,7 +151,7 @@ def _settings(lanes: LaneTable) -> dict[str, Any]:
     rows = {(id(row.shared), id(row.of_method)): row for row in lanes.rows}.values()
     each = [{**row.shared, **row.of_method, **dict.fromkeys(row.place, "swept")} for row in rows]
     for settings, row in zip(each, rows, strict=True):
-        settings |= {k: row.place[k] for k in ("sweep", "method") if k in row.place}
+        settings |= {k: row.place[k] for k in (joining.AXIS, "method") if k in row.place}
     names = dict.fromkeys(k for x in each for k in x if k not in (*CODE_SETTINGS, "seed"))
     table = {name: [x.get(name, "—") for x in each] for name in names}
     return {
@@ -151,20 +160,37 @@ def _settings(lanes: LaneTable) -> dict[str, Any]:
     }
 
 
+def _over_seeds(lanes: LaneTable, ranked: Sequence[int], last_step: int) -> dict[str, Any]:
+    """The charts of the settings' means, and the settings that have a colour in them."""
+    names = [_label(setting) or "mean" for setting, _ in lanes.by_setting]
+    leaders = _leaders(lanes, ranked)[:_COLOURS]
+    coloured = sorted(list(dict.fromkeys([*leaders, *ranked]))[:_COLOURS])
+    part = lanes.take([lane for i in coloured for lane in lanes.by_setting[i][1]])
+    metric = over_seeds.curve_of(lanes, over_seeds.default_metric(lanes)) or "reward"
+    first = sorted(leaders) if len(leaders) > 1 else coloured
+    main = list(_curves(lanes, metric, {i: coloured.index(i) for i in first}).values())
+    each = {}
+    if len(ranked) > _COLOURS:
+        each = _curves(lanes, metric, dict.fromkeys(sorted(ranked[:_MOST_SETTING_CHARTS]), 0))
+    return {
+        "coloured": coloured,
+        "keys": [names[i] for i in coloured],
+        "main": charts.chart(_title(metric), main, last_step) if main else None,
+        "is_tuned": len(first) < len(ranked) and len(leaders) > 1,
+        "sections": _sections(part, last_step),
+        "one_each": [
+            charts.chart(names[i], [x], last_step, list(each.values())) for i, x in each.items()
+        ],
+    }
+
+
 def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
     """The HTML of a page for the folder `home`, which is by default the sweep's own."""
-    metric, metrics = over_seeds.default_metric(lanes), _metrics_shown(lanes)
-    ranked, last_step = _ranked(lanes, metric), max(int(lanes.steps.max(initial=1)), 1)
-    coloured, listed = _coloured(lanes, ranked), ranked[:_MOST_SETTINGS]
-    seeds = [own for _, own in lanes.by_setting]
-    first_rows = [lanes.rows[own[0]].place for own in seeds]
-    names = [lane_names.name_of({k: x for k, x in at.items() if k != "seed"}) for at in first_rows]
-
+    metric, main = over_seeds.default_metric(lanes), tables.main_metrics(lanes)
+    ranked, last_step = _ranked(lanes, metric), int(lanes.steps.max(initial=1))
+    seeds, listed = [own for _, own in lanes.by_setting], ranked[:_MOST_SETTINGS]
     opened = [i for setting in listed for i in seeds[setting]][:_MOST_LANES]
-    links, best = _links(lanes, home), over_seeds.best_lane(lanes, metric)
-    inside = [i for i in opened if not links[i]]
-    panels = _panels(lanes.take(inside), metrics, last_step) if inside else []
-    final = lanes.final(metric)
+    links, final = _links(lanes, home), lanes.final(metric)
     about = {
         i: {
             "id": f"lane{i}",
@@ -176,15 +202,10 @@ def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
         }
         for i in opened
     }
-
-    one_each = []
-    if len(ranked) > _COLOURS and (curve := over_seeds.curve_of(lanes, metric)):
-        drawn = _curves(lanes, curve, dict.fromkeys(sorted(ranked[:_MOST_SETTING_CHARTS]), 0))
-        one_each = [
-            charts.chart(names[i], [x], last_step, [*drawn.values()]) for i, x in drawn.items()
-        ]
-    main = tables.main_metrics(lanes)
+    inside = [i for i in opened if not links[i]]
+    panels = _panels(lanes.take(inside), last_step) if inside else []
     cells = {name: tables.with_intervals(over_seeds.finals(lanes, name)) for name in main}
+    best = over_seeds.best_lane(lanes, metric)
     return template("sweep").render(
         methods=list(dict.fromkeys(str(row.of_method.get("method", "")) for row in lanes.rows)),
         tasks=list(dict.fromkeys(str(row.shared.get("task", "")) for row in lanes.rows)),
@@ -193,21 +214,19 @@ def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
         diverged=int(lanes.diverged.sum()),
         single=all(len(own) == 1 for own in seeds),
         metric=metric,
-        best=about.get(best) if best is not None else None,
+        best=None if best is None else about.get(best),
         axes=list(lanes.axes)[:-1],
         columns=main,
         rows=[
             {
+                "number": i,
                 "labels": lanes.by_setting[i][0],
-                "colour": coloured.index(i) if i in coloured else None,
                 "cells": [cells[name][i] for name in main],
                 "lanes": [about[lane] for lane in seeds[i] if lane in about],
             }
             for i in listed
         ],
-        keys=[names[i] or "mean" for i in coloured],
-        sections=_sections(lanes.take([x for i in coloured for x in seeds[i]]), metrics, last_step),
-        one_each=one_each,
         panels=[about[i] | panel for i, panel in zip(inside, panels, strict=True)],
+        **_over_seeds(lanes, ranked, last_step),
         **_settings(lanes),
     )
