@@ -15,6 +15,7 @@ from jaxrl_llm.evaluation.lane_table import HELD_OUT, LOGGED, LaneTable
 from jaxrl_llm.report import charts, ordering, rounding
 from jaxrl_llm.report.templates import template
 from jaxrl_llm.storage import lane_names
+from jaxrl_llm.storage import lanes as stored_lanes
 from jaxrl_llm.storage.formats import CODE_SETTINGS
 from jaxrl_llm.storage.paths import AnyPath, at
 
@@ -124,7 +125,7 @@ def _links(lanes: LaneTable, home: AnyPath | None) -> list[str | None]:
         if folder != sweep and not (isinstance(sweep, Path) and isinstance(folder, Path)):
             return {}
         way = "" if folder == sweep else Path(os.path.relpath(str(sweep), str(folder))).as_posix()
-        pages = dict[str, str]().items()
+        pages = stored_lanes.pages(sweep).items()
         return {lane: urllib.parse.quote(f"{way}/{x}" if way else x) for lane, x in pages}
 
     named = (lane_names.split(row.folder or "") for row in lanes.rows)
