@@ -15,6 +15,10 @@ from jaxrl_llm import InputError, Method, Rollout, exact_gradient, losses, metho
 SGD = {"optimizer": optax.sgd, "max_grad_norm": None, "warmup_steps": 0, "minibatches": 1}
 
 
+def trained(runs):
+    return [runs.policy(seed=seed) for seed in runs.axes["seed"]]
+
+
 def assert_matches_samples(exact, samples):
     """The mean and the variance are each within four standard errors of the samples'."""
     error = samples.std(0) / len(samples) ** 0.5
@@ -34,7 +38,7 @@ def test_exact_statistics_match_real_training_steps(name, settings):
     policy, method = task.policy(), getattr(methods, name)(**SGD, **settings)
     sizes = {"prompts": 2, "group": 3}
     runs = sweep(method, policy, task, steps=1, grid={"lr": [1.0]}, seeds=4000, **sizes)
-    lanes = [jax.tree.leaves(lane.params) for lane in runs._policies.values()]
+    lanes = [jax.tree.leaves(lane.params) for lane in trained(runs)]
     steps = np.array([np.concatenate([np.ravel(x) for x in lane]) for lane in lanes])
     assert_matches_samples(exact_gradient(method, policy, task, **sizes), steps)
 
@@ -173,7 +177,7 @@ def test_exact_statistics_match_real_steps_that_sample_with_top_k():
     policy, sizes = task.policy().replace(top_k=3), {"prompts": 1, "group": 3}
     method = methods.grpo(**SGD, truncated_softmax=True)
     runs = sweep(method, policy, task, steps=1, grid={"lr": [1.0]}, seeds=2000, **sizes)
-    steps = np.array([ravel_pytree(lane.params)[0] for lane in runs._policies.values()])
+    steps = np.array([ravel_pytree(lane.params)[0] for lane in trained(runs)])
     assert_matches_samples(exact_gradient(method, policy, task, **sizes), steps)
 
 
