@@ -48,6 +48,16 @@ def logp_of(policy: Policy, rollout: Rollout, sizes: Sizes) -> Array:
     return map_tokens(lambda part: part.scores(policy).logp, policy, rollout, sizes)
 
 
+def scores_of(policy: Policy, rollout: Rollout, sizes: Sizes) -> Scores:
+    """The log-probs and the entropies of a rollout's tokens under `policy`."""
+
+    def scored(_: None, part: MicroBatch) -> tuple[None, Outputs]:
+        return None, part.scores(policy)._asdict()
+
+    _, scores, _ = fold(scored, None, Scores._fields, policy, Batch(rollout, None), sizes)
+    return Scores(*(scores[name] for name in Scores._fields))
+
+
 def rescore(
     setup: Setup, state: State, experience: Experience
 ) -> tuple[State, Experience, Metrics]:
@@ -57,15 +67,10 @@ def rescore(
     tokens with a pass of its own. Without this stage both come from the sampler, which rounds
     differently and, with a lag, used older weights.
     """
-    policy, batch = current(setup, state), Batch(experience.rollout, None)
-
-    def scored(_: None, part: MicroBatch) -> tuple[None, Outputs]:
-        return None, part.scores(policy)._asdict()
-
-    _, scores, _ = fold(scored, None, Scores._fields, policy, batch, setup.sizes)
+    scores = scores_of(current(setup, state), experience.rollout, setup.sizes)
     if rescores(setup.method):
-        experience = experience.with_inputs(old_logp=scores["logp"])
-    return state, experience.with_inputs(old_entropy=scores["entropy"]), {}
+        experience = experience.with_inputs(old_logp=scores.logp)
+    return state, experience.with_inputs(old_entropy=scores.entropy), {}
 
 
 def needs_rescoring(setup: Setup, experience: Experience) -> bool:

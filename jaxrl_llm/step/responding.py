@@ -14,11 +14,11 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import LanguageModel, Policy, running
 from jaxrl_llm.policies.filters import filtered
-from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout, Scores, until_first
+from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout, until_first
 from jaxrl_llm.sampling.generate import Sampler, usage
 from jaxrl_llm.sampling.slots import Begun, no_top
 from jaxrl_llm.step import order
-from jaxrl_llm.step.micro_batches import Batch, MicroBatch, Outputs, fold
+from jaxrl_llm.step.inputs import scores_of
 from jaxrl_llm.step.requests import EngineCall, ResponseRequest
 from jaxrl_llm.step.rounds import Metrics
 from jaxrl_llm.step.setup import Setup
@@ -142,12 +142,7 @@ def written(setup: Setup, state: State, request: ResponseRequest, ending: Array)
     closed = begun_of(policy, prompts, jnp.where(request.wanted[..., None], texts, NO_TOKEN))
     finished = closed.finished if isinstance(policy, LanguageModel) else request.wanted
     rollout = Rollout(prompts, closed.tokens, closed.mask, closed.logp, finished)
-
-    def scored(_: None, part: MicroBatch) -> tuple[None, Outputs]:
-        return None, part.scores(policy)._asdict()
-
-    _, scores, _ = fold(scored, None, Scores._fields, policy, Batch(rollout, None), setup.sizes)
-    logp, entropy = (jnp.where(closed.mask, scores[name], 0) for name in Scores._fields)
+    logp, entropy = (jnp.where(closed.mask, x, 0) for x in scores_of(policy, rollout, setup.sizes))
     top = no_top(closed.mask.shape, setup.top_kept, jnp)
     return rollout._replace(logp=logp, entropy=entropy, inputs=top)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -91,12 +91,14 @@ class _Sweep:
             self.planned[number] = planned._replace(batch=batch)
             self.write_index()
 
-    def write_pages(self, batch: lanes.StoredBatch) -> None:
+    def write_pages(self, batch: lanes.StoredBatch, only_missing: bool) -> None:
         """A text task's lanes each get a run's report, which shows their samples."""
         if self.path and self.files and "rewards" in batch.settings:
             for lane in lanes.each_lane([batch]):
-                out = self.files.local / lane.folder / "report.html"
-                page.write_file([at(f"{self.path}:{lane.name}")], out, live=False)
+                name = f"{lane.folder}/report.html"
+                if not (only_missing and (self.path / name).is_file()):
+                    named = at(f"{self.path}:{lane.name}")
+                    page.write_file([named], self.files.local / name, live=False)
             self.files.output.upload()
 
     def store(self, runs: Runs) -> None:
@@ -114,9 +116,7 @@ class Sweeper:
         self.job, self._limits, self._keep_policies = job, limits, keep_policies
         self._settings = LaneSettings(job, self._source)
         self._sources: dict[tuple[str, int | None], RolloutSource] = {}
-        self._unsaved: dict[
-            str, tuple[lanes.StoredBatch, Trained]
-        ] = {}  # what trained with no folder
+        self._unsaved: dict[str, tuple[lanes.StoredBatch, Trained]] = {}  # trained with no out
         self._has_rewards_loaded = False
 
     def train(self, layout: Grid, out: Place | None) -> Runs:
@@ -126,14 +126,18 @@ class Sweeper:
         self._settings.with_code = bool(out or job.fork)
         with hosts.together():
             stored = StoredJob.at(out)
-        groups_of = partial(migrations.with_earlier_defaults, hosts.first(stored))
-        groups = groups_of(layout.programs())
+        stored = hosts.first(stored)
+
+        def groups_of(grid: Grid) -> list[LaneGroup]:
+            return migrations.with_earlier_defaults(stored, grid.programs())
+
+        groups = groups_of(layout)
         config = self._settings.of_sweep(layout, groups)
         config |= self._settings.code(groups[0], groups[0].fullest_numbers)
         config["stacked_optimizer"] = job.stacked_optimizer
 
         with job.claim(out, config) as (path, files), stopping.deferred():
-            listed, begun = self._stored_batches(path, layout, lambda x: groups_of(x.programs()))
+            listed, begun = self._stored_batches(path, layout, groups_of)
             planner = Planner(layout, groups, self._settings, path)
             planned = planner.batches(listed, begun, self._width)
             sweep = _Sweep(path, files, config, planned, job.fork)
@@ -158,7 +162,7 @@ class Sweeper:
         return runs
 
     def _stored_batches(
-        self, path: AnyPath | None, layout: Grid, groups_of: Any
+        self, path: AnyPath | None, layout: Grid, groups_of: Callable[[Grid], list[LaneGroup]]
     ) -> tuple[list[lanes.StoredBatch], list[lanes.StoredBatch]]:
         """Those that are listed, and those of them that have a checkpoint."""
         if path is None:
@@ -219,6 +223,8 @@ class Sweeper:
                 count = f"{waiting.index(number) + 1}/{len(waiting)}"
                 self.job.progress.say(f"Training {len(group.lanes)} lanes at once{label} ({count})")
                 trained = self._train(sweep, number)
+            with hosts.together():
+                sweep.write_pages(batch, only_missing=number not in waiting)
             if sweep.path is None:
                 self._unsaved[batch.name] = batch, trained
             results.add(batch, trained, self._policies(sweep, batch, group, trained))
@@ -260,8 +266,6 @@ class Sweeper:
             with hosts.together():
                 self._track(stack, record, batch)
             record.finish(loop(source, state, record, job.timetable))
-        with hosts.together():
-            sweep.write_pages(batch)
         held_out = [lane.held_out for lane in record.lanes]
         return Trained(record.metrics(), held_out, record.outcome, record.params)
 
