@@ -153,7 +153,7 @@ class LaneLimits:
     max_lanes: int | None = setting(None, on_resuming="unstored")
     """The most lanes to train at once: by default as many as fit."""
     memory_gb: float | None = setting(None, on_resuming="unstored")
-    """The memory to use on each device: by default 70 percent of what is free."""
+    """The memory to use on each device: by default most of what is free."""
 
 
 _OF_ONE_START: dict[str, Any] = {"on_resuming": "unstored", "repeated_by_config": False}

@@ -131,7 +131,7 @@ class PlanCommand(Train, LaneLimits):
     """Plan a sweep with this many seeds for each setting."""
 
 
-@command(without=("sampler_devices",))
+@command()
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Common, LaneLimits, Schedule, Launch):
     """Train a grid of hyperparameters times seeds as one compiled program.

@@ -53,10 +53,8 @@ def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple
         layout.programs(),
         NamedModels(flags, task, inherited),
         task,
-        Devices(
-            mesh=values.mesh(flags.mesh),
-            micro_batch=flags.micro_batch,
-            sample_batch=flags.sample_batch,
+        dataclasses.replace(
+            Devices(**settings.values(flags, Devices)), mesh=values.mesh(flags.mesh)
         ),
         has_mesh=False,
         timetable=Timetable(steps=inputs.steps(flags, task), **settings.values(flags, Schedule)),

@@ -40,6 +40,10 @@ class RunCompiler(Compiler[Setup]):
         """Each lane's method, by the lane's index. A single run has the one index `()`."""
         return {(): self.setup.method}
 
+    def elsewhere(self, setup: Setup) -> "RunCompiler":
+        """A compiler of the same lanes, for a setup on other devices."""
+        return RunCompiler(setup, self.progress)
+
     def place_setup(self) -> None:
         """Put the setup's arrays on their devices once, and not at every call."""
         self.setup = frozen.follow(self.setup, layout.put(self.setup, self.shardings(self.setup)))

@@ -18,7 +18,6 @@ from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.rollouts import held_out, padding, replaying
 from jaxrl_llm.rollouts.ahead import Ahead
 from jaxrl_llm.rollouts.collect import Collector
-from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import RolloutSource, Segment, stacked
 from jaxrl_llm.rollouts.step_rewards import places_rewards
 from jaxrl_llm.rollouts.timing import Stopwatch
@@ -105,9 +104,15 @@ class TextSource(RolloutSource):
     def sample_apart(self, sizes: Sizes) -> None:
         """Sample on the devices of `sizes`, which get only the weights that sampling reads."""
         policy, progress = self.setup.policy.replace(params=None), self.compiler.progress
-        apart = RunCompiler(self.setup.replace(sizes=sizes, policy=policy, teacher=None), progress)
+        apart = self.compiler.elsewhere(
+            self.setup.replace(sizes=sizes, policy=policy, teacher=None)
+        )
         apart.place_setup()
         self._collector.engine = Engine(apart, progress.clock)
+
+    def stop_sampling_apart(self) -> None:
+        """Let go of the weights on the devices that only sample."""
+        self._collector.engine = self._engine
 
     def load_rewards(self, mesh: Mesh | None) -> None:
         self._collector.grader.load(mesh)

@@ -87,6 +87,7 @@ class LaneCompiler(RunCompiler):
         super().__init__(setup.replace(sizes=sizes), progress)
         self._build = partial(configure, program.recipe, **program.fixed)
         self._methods: dict[tuple[int, ...], Method] = {}
+        self._program, self._programs_elsewhere = program, dict[Any, Any]()
         first = swept_numbers(program.lanes[0])  # which gives the shapes until lanes are loaded
         self.swept = {name: np.array([x] * width, np.float32) for name, x in first.items()}
 
@@ -98,6 +99,12 @@ class LaneCompiler(RunCompiler):
         distinct = {repr(x.numbers): x.numbers for x in lanes}  # a setting's seeds share its method
         built = {key: self._build(**numbers) for key, numbers in distinct.items()}
         self._methods = {(i,): built[repr(lane.numbers)] for i, lane in enumerate(lanes)}
+
+    def elsewhere(self, setup: Setup) -> "LaneCompiler":
+        other = LaneCompiler(setup, self.progress, self._program, *self.lanes)
+        other._programs, other._methods = self._programs_elsewhere, self._methods
+        other.swept = other._spread(self.swept)
+        return other
 
     def methods(self) -> dict[tuple[int, ...], Method]:
         return self._methods

@@ -29,6 +29,7 @@ def sweep(
     micro_batch: int | None = None,
     sample_batch: int | None = None,
     mesh: Mapping[str, int] | None = None,
+    sampler_devices: int | None = None,
     max_lanes: int | None = None,
     memory_gb: float | None = None,
     keep_policies: bool = True,
@@ -87,10 +88,11 @@ def sweep(
         mesh: The devices of one lane, as in `train`. The devices are cut into as many such parts as
             they allow, and the lanes in a part share its frozen weights. None gives each lane one
             device, unless it needs more.
+        sampler_devices: How many devices only sample, for all the lanes, as in `train`.
         max_lanes: The most lanes to train at once, over all devices. The others follow in further
             batches. None means as many as are estimated to fit in memory.
         memory_gb: The memory that the sweep may use on each device, in GB. None means 70% of what
-            is free.
+            is free, or for a language model on accelerators the 90% that `plan` counts on.
         keep_policies: Whether to keep each lane's trained parameters in memory, for `Runs.policy`.
         out: A folder for the results, the report and the lanes, which `Runs.load` reads. Each lane
             is a run there, named as in `"OUT:lr=0.1,seed=0"`. If the folder already holds some of
@@ -143,8 +145,7 @@ def prepared(
     """Check the arguments of `sweep`, and make ready to train its grid or any part of it."""
 
     def taken(group: type) -> dict[str, Any]:
-        own = set(names(group)) - {"sampler_devices"}
-        return {name: settings.pop(name) for name in own & {*settings}}
+        return {name: settings.pop(name) for name in names(group) if name in settings}
 
     limits, devices = LaneLimits(**taken(LaneLimits)), Devices(**taken(Devices))
     schedule: dict[str, Any] = {"checkpoint_minutes": SWEEP_CHECKPOINT_MINUTES}

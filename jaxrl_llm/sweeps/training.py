@@ -18,6 +18,7 @@ from jaxrl_llm.models import frozen
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.report import page, sweep_files
 from jaxrl_llm.rollouts.source import RolloutSource
+from jaxrl_llm.rollouts.text_source import TextSource
 from jaxrl_llm.run import checks, folder, migrations, trackers
 from jaxrl_llm.run.forking import Fork
 from jaxrl_llm.run.lane_groups import LaneGroup
@@ -260,6 +261,9 @@ class Sweeper:
         with contextlib.ExitStack() as stack:
             # The source is kept for its programs, but not its copies of the models on the devices.
             stack.callback(setattr, source.compiler, "setup", source.setup)
+            if (count := job.devices.sampler_devices) and isinstance(source, TextSource):
+                source.sample_apart(job.sizes.for_sampler(count))
+                stack.callback(source.stop_sampling_apart)
             state = record.resume(source.start([x.seed for x in filled]), job.timetable.steps)
             if sweep.fork and not record.step:
                 state = self._forked(sweep, source, state, record, now)

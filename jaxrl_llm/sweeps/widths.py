@@ -1,5 +1,6 @@
 """How many of a sweep's lanes train at once."""
 
+import functools
 import math
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.rollouts.text_source import TextSource
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.settings import LaneLimits
+from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.sweeps import memory
 from jaxrl_llm.sweeps.lanes import LaneCompiler, swept_numbers
 from jaxrl_llm.tasks import columns
@@ -58,8 +60,15 @@ def width_of(program: LaneGroup, source: RolloutSource, limits: LaneLimits) -> i
         )
         require(is_usual, f"{problem}, or raise memory_gb.")
         compiler.progress.warn(f"{problem} if memory runs out.")
-    parts = compiler.parts.shape[layout.LANES]
-    return lanes.Batching.of(count, parts, hosts.count(), max(fitting, 1), limits.max_lanes).width
+    fitting, parts = max(fitting, 1), compiler.parts.shape[layout.LANES]
+    batching = functools.partial(lanes.Batching.of, count, parts, hosts.count(), fitting)
+    width = batching(limits.max_lanes).width
+    if apart := jax.device_count() - compiler.parts.size:  # these only sample, for all the lanes
+        grid = Sizes(mesh=compiler.parts).for_sampler(apart).mesh
+        assert grid is not None
+        while width > fitting * lanes.parts_used(width, grid.shape[layout.LANES], teams=1):
+            width = batching(width - 1).width
+    return width
 
 
 def _step(source: TextSource | OfflineSource) -> Step:

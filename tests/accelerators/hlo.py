@@ -101,6 +101,12 @@ class Module:
     def instructions(self) -> list[Instruction]:
         return [x for computation in self.computations.values() for x in computation]
 
+    @property
+    def unfused(self) -> list[Instruction]:
+        """Those whose results are in memory, which the parts of a fusion are not."""
+        fused = {name for x in self.instructions if x.opcode == "fusion" for name in x.calls}
+        return [x for name, own in self.computations.items() if name not in fused for x in own]
+
     def inside(self, caller: Instruction, fused: bool = False) -> Iterator[Instruction]:
         """What `caller` runs. The parts of a fusion, which hold no memory, come only if `fused`."""
         if fused or caller.opcode != "fusion":

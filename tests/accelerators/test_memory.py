@@ -33,6 +33,12 @@ OTHER_SETTINGS = {
     "exact-kl": ("bnpo-1.5b", f"h100:1 {_EXACT_KL}"),
     "exact-kl-sharded": ("bnpo-7b", f"h100:8 --mesh fsdp=4,tensor=2 {_EXACT_KL}"),
     "three-axes": ("dcpo-3b", "a100:8 --prompts 32 --mesh data=2,fsdp=2,tensor=2"),
+    "lora-lanes": ("bnpo-7b", "h100:8 --lora-rank 16 --seeds 8 --mesh tensor=4 --shapes fixed"),
+    "lora-lanes-on-one": (
+        "bnpo-1.5b",
+        "h100:2 --lora-rank 16 --seeds 8 --prompts 8 --shapes fixed",
+    ),
+    "whole-lanes": ("bnpo-1.5b", "h100:8 --seeds 8 --prompts 8 --mesh fsdp=2 --shapes fixed"),
 }
 CASES = {name: (name, f"h100:{CHIPS.get(name, 8)}") for name in DISTINCT.values()} | OTHER_SETTINGS
 
@@ -49,7 +55,7 @@ def test_the_estimate_is_never_under_and_at_most_15_percent_over(case, tmp_path,
         said = capsys.readouterr().out
         assert (status, said.count(f"Memory, {source}:")) == (0, 1), said
         sizes = {name: float(x) for name, x in re.findall(r"with the (\w+) +([\d.]+) GiB", said)}
-        return said.partition("Train with:")[2].split(), sizes
+        return said.rpartition(" with:")[2].split(), sizes
 
     flags, estimated = planned("estimated", "--no-compile")
     same_flags, compiled = planned("compiled")
