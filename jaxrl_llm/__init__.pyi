@@ -34,6 +34,8 @@ from .rollout import Rollout as Rollout
 from .rollout import Scores as Scores
 from .starting import join_hosts as join_hosts
 from .step.collecting import RolloutEngine as RolloutEngine
+from .sweeps.decide import Decision as Decision
+from .sweeps.decide import decide as decide
 from .sweeps.sweep import sweep as sweep
 from .sweeps.tuning import Tuning as Tuning
 from .sweeps.tuning import tune as tune

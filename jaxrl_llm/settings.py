@@ -144,6 +144,7 @@ class Schedule:
 
 
 SWEEP_CHECKPOINT_MINUTES = 1.0  # a sweep has no default number of steps between checkpoints
+TUNING_SEEDS, MAX_SEEDS = 4, 64  # the defaults of `tune` and `decide`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,8 +109,8 @@ def tuned_variants(
     if not study.quick:
         seeds = range(study.seeds, study.seeds + 4)
         runs = sweep(searched, grid={"variant": listed, **SEARCH}, seeds=seeds, **options)
-        for i, label in enumerate(runs.axes["variant"]):
-            best[i] = best_values(study, Tuning.of(runs.sel(variant=label), ACCURACY))
+        for i, (name, label) in enumerate(zip(variants, runs.axes["variant"], strict=True)):
+            best[i] = best_values(study, name, Tuning.of(runs.sel(variant=label), ACCURACY))
             del best[i]["variant"]
     points = [[*variant, x["lr"], x["critic_lr"]] for variant, x in zip(listed, best, strict=True)]
     metrics = sweep(chosen, grid={"point": points}, seeds=study.seeds, **options).metrics

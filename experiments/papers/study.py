@@ -147,10 +147,10 @@ def _rows(text: str, case: Row) -> pd.DataFrame:
     return rows
 
 
-def best_values(study: Study, tuning: Tuning) -> dict[str, Any]:
+def best_values(study: Study, name: str, tuning: Tuning) -> dict[str, Any]:
     """The best values of a sweep of one method. Prints any that is at the edge of the grid."""
     for warning in study.size(tuning.warnings, ()):
-        print(f"Warning: {warning}")
+        print(f"Warning about {name}: {warning}")
     (best,) = tuning.best.values()
     return best
 
@@ -188,7 +188,7 @@ def tuned_and_every_rate(
         every[name] = runs.metrics.isel(seed=slice(study.seeds))
         tuning = runs.sel(seed=seeds[study.seeds :])
         parts = [tuning.sel(**{each[0]: x}) for x in each[1]] if each else [tuning]
-        best = [best_values(study, Tuning.of(x, metric, share)) for x in parts]
+        best = [best_values(study, name, Tuning.of(x, metric, share)) for x in parts]
         if each:
             chosen = {k: xr.DataArray([x[k] for x in best], dims=each[0]) for k in searched}
         else:

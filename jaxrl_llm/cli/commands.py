@@ -6,6 +6,7 @@ from functools import partial
 
 from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.cli import config, inputs, kept_models, values
+from jaxrl_llm.cli.decide import decide
 from jaxrl_llm.cli.flags import Common, PlanCommand, Sweep, Train
 from jaxrl_llm.cli.named_models import NamedModels
 from jaxrl_llm.cli.plan import plan
@@ -30,7 +31,9 @@ def run(flags: Common) -> int:
     if inherited.taken.get("chat"):  # the settings cannot show who asked for it
         recorded["chat"] = True
     with folder.recording_flags(recorded):
-        if isinstance(flags, Sweep):
+        if isinstance(flags, Sweep) and flags.decide:
+            decide(flags, stored, inherited.notes)
+        elif isinstance(flags, Sweep):
             sweep(flags, stored, inherited.notes)
         else:
             train(flags, stored, inherited.notes)

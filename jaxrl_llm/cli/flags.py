@@ -146,8 +146,17 @@ class Sweep(Common, LaneLimits, Schedule, Launch):
     grid: list[list[str]] = setting([], metavar="NAME=A,B,...")
     """An axis: any setting of a method, temperature or lora_rank. METHOD:NAME=A,B is an axis of
     that method alone. Repeat for several."""
-    seeds: int = 1
-    """Seeds for each setting, counting from 0."""
+    seeds: int | None = None
+    """Seeds for each setting, counting from 0: by default 1, or with --decide 4 to tune on."""
+    decide: bool = False
+    """Tune each method on the grid, then add fresh paired seeds until one is best, the gap is
+    smaller than --margin, or --max-seeds are used."""
+    metric: str | None = None
+    """What --decide maximises: by default the held-out score if there is one, or the reward."""
+    margin: float | None = None
+    """For --decide, a gap in the metric that is too small to matter, such as 0.01 of accuracy."""
+    max_seeds: int | None = None
+    """The budget of --decide: fresh seeds for each method, from 8 to 512. By default 64."""
     out: str | None = setting(None, repeated_by_config=False)
     """The sweep's folder: by default a new one under runs/. The same one resumes its lanes, and
     gains any new ones. Each is a run, as in OUT:lr=0.1,seed=0."""

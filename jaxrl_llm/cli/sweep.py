@@ -32,15 +32,19 @@ def _with_lora_axes(flags: Sweep, grid: dict[str, Any]) -> tuple[Sweep, dict[str
     return dataclasses.replace(flags, lora_rank=None, lora_alpha=None), grid | given
 
 
+def method_names(flags: Sweep) -> list[str]:
+    return [name for given in flags.methods for name in given.split(",")]
+
+
 def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple[Sweeper, Grid]:
     """Check the flags, and make ready to train their grid or any part of it."""
     common = inputs.method_settings(flags)
     flags, grid = _with_lora_axes(flags, values.grid(flags.grid))
-    names = [name for given in flags.methods for name in given.split(",")]
+    names, seeds = method_names(flags), 1 if flags.seeds is None else flags.seeds
     require_counts(max_lanes=flags.max_lanes)
     with values.blaming(names):
         recipes = [values.method(name) for name in names]
-        programs = Grid.checked(recipes, grid, flags.seeds, common).programs()
+        programs = Grid.checked(recipes, grid, seeds, common).programs()
         with hosts.together():
             task = inputs.task(flags, [program.example for program in programs], stored.has_steps)
         for i, recipe in enumerate(recipes):
@@ -48,7 +52,7 @@ def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple
             rank = flags.lora_rank or min(x.adapters.get("lora_rank") or 0 for x in own)
             with_rank = dataclasses.replace(flags, lora_rank=rank)
             recipes[i] = inputs.at_task_rate(with_rank, recipe, own[-1].example, stored)
-        layout = Grid.checked(recipes, grid, flags.seeds, common)
+        layout = Grid.checked(recipes, grid, seeds, common)
     job = prepare(
         layout.programs(),
         NamedModels(flags, task, inherited),
@@ -67,6 +71,9 @@ def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple
 
 
 def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
+    for name in ("metric", "margin", "max_seeds"):
+        flag = name.replace("_", "-")
+        require(getattr(flags, name) is None, f"--{flag} is for --decide. Add that, or remove it.")
     sweeper, layout = prepared(flags, stored, inherited)
     out = sweeper.job.out
     assert out is not None

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import intervals
 from jaxrl_llm.evaluation.scores import WHOLE
-from jaxrl_llm.evaluation.sequential import LOOKS, Rule, is_within, last_look
+from jaxrl_llm.evaluation.sequential import LOOKS, is_within, last_look
 from jaxrl_llm.evaluation.sides import COMPARABLE, Result, Side, read
 from jaxrl_llm.storage.formats import differing
 
@@ -145,14 +145,20 @@ def _partners(a: list[Result], b: list[Result], key: str) -> list[Result]:
     return []
 
 
-def _rule(results: list[Result]) -> Rule | None:
-    """The rule by which `decide` added seeds, if it added any of these."""
-    return next((Rule(**x.training["rule"]) for x in results if "rule" in x.training), None)
-
-
-def _as_last_looked_at(side: list[Result], count: int) -> list[Result]:
-    """The results of a side's first `count` seeds, in the order in which they were added."""
-    return sorted(side, key=lambda x: x.seed or 0)[:count]
+def _as_last_looked_at(
+    a: list[Result], b: list[Result], notes: list[str]
+) -> tuple[list[Result], list[Result]]:
+    """The seeds that `decide` had at its last look, since its interval holds only at those."""
+    fewest = min(len(a), len(b))
+    require(
+        count := last_look(fewest),
+        f"These seeds were added by --decide, which needs {LOOKS[0]} on each side for a verdict, "
+        f"and one side has {fewest}. Let its command finish, and compare all the seeds.",
+    )
+    if more := len(a) + len(b) - 2 * count:
+        notes.append(f"Left out {more} lanes, since --decide does not look at that many seeds.")
+    first, second = (sorted(side, key=lambda x: x.seed or 0)[:count] for side in (a, b))
+    return first, second
 
 
 def compare(
@@ -195,22 +201,15 @@ def compare(
             side.
     """
     first, second = read(a), read(b)
-    rule, fewest = _rule(first + second), min(len(first), len(second))
-    left_out = 0
-    if rule and fewest > 1:
-        look, metric = last_look(fewest), metric or rule.metric
-        require(
-            look,
-            f"These seeds were added by --decide, which needs {LOOKS[0]} on each side for a "
-            f"verdict, and one side has {fewest}. Repeat its command, and compare all its seeds.",
-        )
-        left_out = len(first) + len(second) - 2 * look
-        first, second = _as_last_looked_at(first, look), _as_last_looked_at(second, look)
-    else:
-        rule = None  # one lane has no interval over seeds to widen
+    is_decided = min(len(first), len(second)) > 1 and all(x.rule for x in first + second)
+    rule, notes = first[0].rule if is_decided else None, list[str]()
+    if rule:
+        first, second = _as_last_looked_at(first, second, notes)
+        metric = metric or rule.metric
     partners = _partners(first, second, "draw") or _partners(first, second, "seed")
     paired, second = bool(partners), partners or second
-    names, notes = _names(first, second, metric), _cautions("A", first) + _cautions("B", second)
+    names = _names(first, second, metric)
+    notes += _cautions("A", first) + _cautions("B", second)
     x, y = _tables(first, second, names, shared_only, notes)
     problems, reach = x.shape[1], float(np.ptp(np.concatenate([x, y])))
     require(
@@ -244,8 +243,8 @@ def compare(
         margin = rule.margin if metric == rule.metric else None
         among = f" and for its {rule.methods} methods" if rule.methods > 2 else ""
         notes.append(f"The interval is widened to allow for the looks of --decide{among}.")
-    if left_out:
-        notes.append(f"Left out {left_out} lanes that came after the last look of --decide.")
+        if problems == 1 and names[0].startswith("held_out"):
+            notes.append("It covers other seeds on these held-out problems, and no other problems.")
     trained = first[0].training, second[0].training  # empty for a model that no run trained
     return Comparison(
         " against ".join(dict.fromkeys(names)),

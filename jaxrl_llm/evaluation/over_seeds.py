@@ -21,8 +21,9 @@ class Band(NamedTuple):
 
 
 def default_metric(lanes: LaneTable) -> str:
-    """What lanes are ranked by: a held-out score if they have one, and otherwise the reward."""
-    return next((name for name in _PREFERRED if lanes.has(name)), "reward")
+    """What lanes are ranked by: what `decide` compared, or a held-out score, or the reward."""
+    decided_by = lanes.settings.get("rule", {}).get("metric")
+    return next((name for name in (decided_by, *_PREFERRED) if lanes.has(name)), "reward")
 
 
 def band(values: np.ndarray, diverged: np.ndarray) -> Band:

@@ -29,12 +29,12 @@ class Rule:
 
     Attributes:
         methods: How many methods are compared. All their pairs share the 5% of false alarms.
-        metric: What is compared.
+        metric: What is compared. None means the sweep's default metric.
         margin: A gap that is too small to matter, or None if any gap matters.
     """
 
     methods: int = 2
-    metric: str = "reward"
+    metric: str | None = None
     margin: float | None = None
 
     def multiplier(self, freedom: Any) -> Any:

@@ -12,13 +12,14 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.runs import Runs, lanes_of
 from jaxrl_llm.evaluation.scores import WHOLE
+from jaxrl_llm.evaluation.sequential import Rule
 from jaxrl_llm.settings import Generation, Prompting, stored
 from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.formats import FREE_SETTINGS, read_lines, read_settings
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, Place, at
 
 Side: TypeAlias = Place | Evaluation | Runs | Sequence[Place | Evaluation | Runs]
-_FREE = {"seed", *FREE_SETTINGS} - {"steps"}  # a finished run's length does bear on its scores
+_FREE = {"seed", "rule", *FREE_SETTINGS} - {"steps"}  # a finished run's length does bear on its scores
 COMPARABLE = (
     *("rewards", "reward_settings", "baseline", "judge"),
     *(x for x in stored(Generation, Prompting) if x not in ("max_prompt_tokens", "dtype")),
@@ -34,6 +35,7 @@ class Result(NamedTuple):
     settings: dict[str, Any]  # those that should be the same for every seed
     training_seed: int | None = None  # of the run that an evaluation scored
     training: Mapping[str, Any] = MappingProxyType({})  # how its policy was trained, if known
+    rule: Rule | None = None  # by which `decide` added its seed
 
     @property
     def draw(self) -> tuple[str | None, int | None]:
@@ -94,11 +96,14 @@ def _lanes(runs: Runs) -> list[Result]:
         training = _training({**row.shared, **row.of_method, **row.place})
         training["steps"] = row.shared.get("sweep_steps")
         result = Result(row.folder or f"Seed {seed}", seed, scores, {}, None, training)
-        # The rule of `decide` holds for the one number of each seed that it looked at.
-        if row.folder and lanes.has("held_out") and "rule" not in training:
+        if row.folder and lanes.has("held_out"):
             run = _run(at(row.folder))
             rest = {name: x for name, x in scores.items() if name not in run.scores}
             result = run._replace(scores=run.scores | rest)
+        if saved := row.shared.get("rule"):  # which is about one number for each seed
+            rule = Rule(**saved | {"metric": saved["metric"] or runs.default_metric})
+            own = {name: x for name, x in scores.items() if name == rule.metric}
+            result = result._replace(scores=result.scores | own, rule=rule)
         results.append(result)
     return results
 

@@ -53,8 +53,10 @@ def has_own_state(out: AnyPath) -> bool:
 
 def settings_folder(named: Place, out: Place | None) -> AnyPath:
     """The folder whose settings a fork starts from: its parent's, until it has its own state."""
-    is_begun = out and "fork" in StoredJob.at(out).settings and has_own_state(at(out))
-    return at(out) if out and is_begun else _run_of(named)
+    own = StoredJob.at(out)
+    if own.path and "fork" in own.settings and has_own_state(own.path):
+        return own.path
+    return _run_of(named)
 
 
 def _run_of(named: Place) -> AnyPath:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_llm.storage.formats import has_steps, read_flags, read_settings
+from jaxrl_llm.storage.formats import TUNING, has_steps, read_flags, read_settings
 from jaxrl_llm.storage.paths import AnyPath, Place, at
 
 
@@ -19,9 +19,11 @@ class StoredJob:
 
     @classmethod
     def at(cls, out: Place | None) -> "StoredJob":
-        if not (out and (at(out) / "config.json").is_file()):
+        """While `decide` is still tuning, all that its folder holds is in the tuning's."""
+        folders = [at(out), at(out) / TUNING] if out else []
+        path = next((x for x in folders if (x / "config.json").is_file()), None)
+        if path is None:
             return cls()
-        path = at(out)
         return cls(path, read_settings(path), read_flags(path) or {}, has_steps(path))
 
     @property

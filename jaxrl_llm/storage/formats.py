@@ -20,7 +20,7 @@ START, TEACHER, ORIGIN = "start", "teacher", "origin.json"
 """The models that a run keeps, and the file that completes each. See `policies/keeping.py`."""
 PARENT = "parent"
 """Where a forked sweep keeps the checkpoint that its lanes start from."""
-TUNING = "tuning"
+TUNING, VERDICT = "tuning", "verdict.txt"
 """Where a sweep that decides keeps the sweep that tuned its methods."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
 CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")

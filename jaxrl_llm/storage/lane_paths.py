@@ -26,7 +26,8 @@ _MADE = ("config.json", "metrics.jsonl")
 _POLICY_FLAGS = ("temperature", "lora_rank", "lora_alpha")
 # A run has no use for the first of these, and its `set` says what the others did.
 _NOT_A_RUNS_FLAGS = (
-    *("methods", "grid", "seeds", "max_lanes", "memory_gb", "decide", "margin"),
+    *("methods", "grid", "seeds", "max_lanes", "memory_gb"),
+    *("decide", "metric", "margin", "max_seeds"),
     *("lr", "prompts", "group", "minibatches", "epochs", *_POLICY_FLAGS),
 )
 

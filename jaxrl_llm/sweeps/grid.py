@@ -26,7 +26,7 @@ _OF_ADAPTERS = ("lora_rank", "lora_alpha")
 POLICY_AXES = ("temperature", *_OF_ADAPTERS)
 
 
-def _named(recipes: Recipes) -> dict[str, Recipe]:
+def by_label(recipes: Recipes) -> dict[str, Recipe]:
     if isinstance(recipes, Mapping):
         return dict(recipes)
     listed: list[Any] = list(recipes) if isinstance(recipes, list | tuple) else [recipes]
@@ -139,7 +139,7 @@ class Grid:
         seeds: int | Iterable[int],
         common: Mapping[str, Any],
     ) -> "Grid":
-        named = _named(recipes)
+        named = by_label(recipes)
         require(named, "A sweep needs at least one method.")
         own_axes = _own_axes(named, grid or {}, common)
         known = dict.fromkeys(name for recipe in named.values() for name in settings_of(recipe))

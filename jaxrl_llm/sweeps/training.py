@@ -12,6 +12,7 @@ from jaxrl_llm import hosts
 from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.errors import InputError, Outage, require
 from jaxrl_llm.evaluation.runs import Runs
+from jaxrl_llm.evaluation.sequential import Rule
 from jaxrl_llm.hosts import stopping
 from jaxrl_llm.jobs.job import Job
 from jaxrl_llm.models import frozen
@@ -120,8 +121,11 @@ class Sweeper:
         self._unsaved: dict[str, tuple[lanes.StoredBatch, Trained]] = {}  # trained with no out
         self._has_rewards_loaded = False
 
-    def train(self, layout: Grid, out: Place | None) -> Runs:
-        """The results of all the lanes of `layout`, which must include any that `out` holds."""
+    def train(self, layout: Grid, out: Place | None, rule: Rule | None = None) -> Runs:
+        """The results of all the lanes of `layout`, which must include any that `out` holds.
+
+        `rule` is the one by which `decide` adds the seeds. It is stored for `compare`.
+        """
         job = self.job
         require_suitable(layout, job.given_policy, job.timetable.steps, self._keep_policies)
         self._settings.with_code = bool(out or job.fork)
@@ -136,6 +140,8 @@ class Sweeper:
         config = self._settings.of_sweep(layout, groups)
         config |= self._settings.code(groups[0], groups[0].fullest_numbers)
         config["stacked_optimizer"] = job.stacked_optimizer
+        if rule:
+            config["rule"] = dataclasses.asdict(rule)
 
         with job.claim(out, config) as (path, files), stopping.deferred():
             listed, begun = self._stored_batches(path, layout, groups_of)
@@ -161,6 +167,10 @@ class Sweeper:
             with hosts.together():
                 sweep.store(runs)
         return runs
+
+    def forget(self) -> None:
+        """Drop the lanes that trained with no folder, so that the next grid need not have them."""
+        self._unsaved.clear()
 
     def _stored_batches(
         self, path: AnyPath | None, layout: Grid, groups_of: Callable[[Grid], list[LaneGroup]]

@@ -8,12 +8,11 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import over_seeds
 from jaxrl_llm.evaluation.runs import Runs, lanes_of
 from jaxrl_llm.policies import Policy
+from jaxrl_llm.settings import TUNING_SEEDS
 from jaxrl_llm.storage.lane_names import name_of
 from jaxrl_llm.sweeps.grid import Axes, Recipes
 from jaxrl_llm.sweeps.sweep import sweep
 from jaxrl_llm.tasks import DeviceTask, TextTask
-
-TUNING_SEEDS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +50,7 @@ class Tuning:
             InputError: If there is no such metric, or a method has no finite mean of it.
         """
         metric, lanes = metric or runs.default_metric, lanes_of(runs)
-        only = lanes.settings.get("methods", [{}])[0].get("method", "the method")
-        methods = [row.place.get("method", only) for row in lanes.rows]
+        methods = [row.of_method.get("method", "the method") for row in lanes.rows]
         best, warnings = {}, []
         for method in dict.fromkeys(methods):
             own = lanes.take([i for i, name in enumerate(methods) if name == method])
