@@ -19,7 +19,9 @@ from jaxrl_llm.storage.formats import FREE_SETTINGS, read_lines, read_settings
 from jaxrl_llm.storage.paths import AnyPath, BucketPath, Place, at
 
 Side: TypeAlias = Place | Evaluation | Runs | Sequence[Place | Evaluation | Runs]
-_FREE = {"seed", "rule", *FREE_SETTINGS} - {"steps"}  # a finished run's length does bear on its scores
+_FREE = {"seed", "rule", *FREE_SETTINGS} - {
+    "steps"
+}  # a finished run's length does bear on its scores
 COMPARABLE = (
     *("rewards", "reward_settings", "baseline", "judge"),
     *(x for x in stored(Generation, Prompting) if x not in ("max_prompt_tokens", "dtype")),

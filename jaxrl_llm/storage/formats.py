@@ -21,7 +21,7 @@ START, TEACHER, ORIGIN = "start", "teacher", "origin.json"
 PARENT = "parent"
 """Where a forked sweep keeps the checkpoint that its lanes start from."""
 TUNING, VERDICT = "tuning", "verdict.txt"
-"""Where a sweep that decides keeps the sweep that tuned its methods."""
+"""Where a sweep that decides keeps the sweep that tuned its methods, and its verdict."""
 # These record code, for `run/identity.py` to compare. They are not for people to read as settings.
 CODE_SETTINGS = ("method_code", "method_probe", "method_source", "reward_source", "earlier_code")
 # These may change when a run resumes. `model` is a path, and `starting_policy` covers the weights.

@@ -219,7 +219,7 @@ def decide(
         A `Decision` with the best values, the fresh seeds' results and the verdict.
 
     Raises:
-        InputError: If `sweep` or `tune` would, or if a fresh lane has no finite value of the metric.
+        InputError: If `sweep` or `tune` would, or if the metric is not finite in a fresh lane.
     """
     check(len(by_label(methods)), margin, max_seeds)
     keywords = {"keep_policies": False} | keywords
