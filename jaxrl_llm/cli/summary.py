@@ -1,6 +1,7 @@
 """The `summary` command, and the tables that `sweep` prints."""
 
 import io
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -105,7 +106,9 @@ def print_tables(runs: "Runs") -> None:
     if lanes.has("data_reward") or lanes.has("preferred"):
         titles["reward"] = f"Fit to the training responses {last}"
     for metric in sorted(tables.main_metrics(lanes), key=lambda name: name != "reward"):
-        title = titles.get(metric) or f"Held-out reward on {metric.split('/')[2]}"
+        title = titles.get(metric, f"Final {metric}")
+        if source := re.fullmatch("held_out/source/(.*)/reward", metric):
+            title = f"Held-out reward on {source[1]}"
         table = runs.summary(metric)
         if table["seeds"].nunique() == 1:
             del table["seeds"]

@@ -9,7 +9,7 @@ from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.cli import inputs, values
 from jaxrl_llm.cli.flags import Sweep
 from jaxrl_llm.cli.named_models import NamedModels
-from jaxrl_llm.data import source_names
+from jaxrl_llm.cli.summary import print_tables
 from jaxrl_llm.errors import require, require_counts
 from jaxrl_llm.jobs.prepare import prepare
 from jaxrl_llm.run.loop import Timetable
@@ -80,14 +80,5 @@ def sweep(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> None:
     runs = sweeper.train(layout, out)
     if not hosts.is_first():
         return
-    titles = {"reward": "Reward over the last tenth of the steps", "held_out": "Held-out reward"}
-    if "data_reward" in runs.metrics or "preferred" in runs.metrics:
-        titles["reward"] = "Fit to the training responses over the last tenth of the steps"
-    titles["monitor/reward"] = "The policy's own reward over the last tenth of the steps"
-    for name in map(str, runs.metrics):
-        if name.startswith(f"held_out/{source_names.PREFIX}"):
-            titles[name] = f"Held-out reward on {name.split('/')[2]}"
-    for metric in (name for name in titles if name in runs.metrics):
-        print(f"{titles[metric]} (mean and 95% interval over seeds):")
-        print(runs.summary(metric).to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
-    notes.say(f"Done. {out} holds results.csv, curves.png and grid.png")
+    print_tables(runs)
+    notes.say(f"Done. The report is {out / 'report.html'}")

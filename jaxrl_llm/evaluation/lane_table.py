@@ -23,6 +23,7 @@ from jaxrl_llm.storage.urls import hiding_judge_url
 FILE = "metrics.npz"
 HELD_OUT = "held_out/"  # the start of the name of a score that is taken every so many steps
 LOGGED = "logged/"  # put before the name of a metric that an axis has too
+_LAYOUT = ("kind", "axes", "methods", "method_labels")  # settings that are no lane's
 _ABOUT = "about.json"  # the one entry of the file that is no metric
 
 
@@ -61,6 +62,12 @@ class LaneTable:
             setting = {name: x for name, x in row.labels.items() if name != "seed"}
             found.setdefault(frozenset(setting.items()), (setting, []))[1].append(i)
         return list(found.values())
+
+    @property
+    def rule(self) -> Mapping[str, Any] | None:
+        """The rule by which `decide` added these lanes, if it added them all."""
+        rules = [row.shared.get("rule") for row in self.rows]
+        return rules[0] if rules.count(rules[0]) == len(rules) else None
 
     @property
     def diverged(self) -> np.ndarray:
@@ -175,9 +182,8 @@ def _of_methods(
 ) -> list[Mapping[str, Any]]:
     """The settings of each lane's method. The sweep lists them in the order of its methods."""
     listed = settings.get("methods", ())
-    names = settings.get("axes", {}).get("method") or [
-        x["method"].replace("_", "-") for x in listed
-    ]
+    names = settings.get("method_labels") or settings.get("axes", {}).get("method")
+    names = names or [x["method"] for x in listed]  # format 1 has no label for a lone method
     known = {name: x | {"method": name} for name, x in zip(names, listed, strict=False)}
     only = next(iter(known), None)
     wanted = [place.get("method", only) for place in places]
@@ -194,7 +200,7 @@ def of(
     folders: Sequence[str | None] | None = None,
 ) -> LaneTable:
     """A table of these lanes, in the order of their axes."""
-    shared = {k: x for k, x in settings.items() if k not in ("kind", "axes", "methods")}
+    shared = {k: x for k, x in settings.items() if k not in _LAYOUT}
     shared |= {"fork": fork} if fork else {}
     nothing = [None] * len(places)
     columns = places, labelled(places), [shared] * len(places), _of_methods(places, settings)

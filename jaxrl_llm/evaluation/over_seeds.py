@@ -21,9 +21,9 @@ class Band(NamedTuple):
 
 
 def default_metric(lanes: LaneTable) -> str:
-    """What lanes are ranked by: what `decide` compared, or a held-out score, or the reward."""
-    decided_by = lanes.settings.get("rule", {}).get("metric")
-    return next((name for name in (decided_by, *_PREFERRED) if lanes.has(name)), "reward")
+    """What lanes are ranked by: any metric that `decide` used, a held-out score, or the reward."""
+    preferred = (lanes.rule or {}).get("metric") or "", *_PREFERRED
+    return next((name for name in preferred if lanes.has(name)), "reward")
 
 
 def band(values: np.ndarray, diverged: np.ndarray) -> Band:

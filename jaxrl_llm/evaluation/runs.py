@@ -91,7 +91,10 @@ class Runs:
 
     @property
     def default_metric(self) -> str:
-        """What `best` ranks by: the first of `held_out`, `monitor/held_out` and `reward` logged."""
+        """What `best` ranks by: `held_out`, or else `monitor/held_out`, or else `reward`.
+
+        For the lanes that `decide` added, it is the metric of its verdict.
+        """
         return over_seeds.default_metric(self._lanes)
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """A sweep's page: its settings ranked, their curves over seeds, and a panel for each lane."""
 
+import contextlib
 import functools
 import os
 import re
@@ -10,8 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.errors import InputError
 from jaxrl_llm.evaluation import joining, over_seeds, tables
+from jaxrl_llm.evaluation.comparison import compare
 from jaxrl_llm.evaluation.lane_table import HELD_OUT, LOGGED, LaneTable
+from jaxrl_llm.evaluation.runs import Runs
 from jaxrl_llm.report import charts, ordering, rounding
 from jaxrl_llm.report.templates import template
 from jaxrl_llm.storage import lane_names
@@ -185,6 +189,19 @@ def _over_seeds(lanes: LaneTable, ranked: Sequence[int], last_step: int) -> dict
     }
 
 
+def _verdicts(lanes: LaneTable, ranked: Sequence[int]) -> list[str]:
+    """If `decide` added these lanes, what `compare` says of the leader and each other method."""
+    if not lanes.rule or len(_leaders(lanes, ranked)) < len(ranked):
+        return []
+    found = []
+    for other in ranked[1:]:
+        (a, first), (b, second) = (lanes.by_setting[i] for i in sorted((ranked[0], other)))
+        with contextlib.suppress(InputError):  # such as too few seeds so far
+            result = compare(Runs(lanes.take(first)), Runs(lanes.take(second)))
+            found.append(f"A is {_label(a)}. B is {_label(b)}.\n{result}")
+    return found
+
+
 def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
     """The HTML of a page for the folder `home`, which is by default the sweep's own."""
     metric, main = over_seeds.default_metric(lanes), tables.main_metrics(lanes)
@@ -215,6 +232,7 @@ def page(lanes: LaneTable, home: AnyPath | None = None) -> str:
         diverged=int(lanes.diverged.sum()),
         single=all(len(own) == 1 for own in seeds),
         metric=metric,
+        verdicts=_verdicts(lanes, ranked),
         best=None if best is None else about.get(best),
         axes=list(lanes.axes)[:-1],
         columns=main,

@@ -66,6 +66,7 @@ class LaneSettings:
             for name, each in described.items()
         ]
         found = {"kind": "sweep", "axes": axes, "sweep_steps": job.timetable.steps}
+        found["method_labels"] = list(described)
         found = folder.plain(found | {"methods": methods} | job.described(job.policy, job.teacher))
         hosts.require_same(found)
         return dict(found)

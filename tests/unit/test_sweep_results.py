@@ -48,8 +48,8 @@ def made(own_axes, seeds=range(3), steps=STEPS, fixed=(), edit=None, out=None, *
     if edit:
         edit(arrays)
     settings |= {"kind": "sweep", "sweep_steps": steps, "task": settings.get("task", "sums")}
-    settings["axes"] = {"method": list(own_axes)} if len(own_axes) > 1 else {}
-    settings["methods"] = [{"method": method, **dict(fixed)} for method in own_axes]
+    settings["method_labels"] = list(own_axes)
+    settings["methods"] = [{"method": "custom", **dict(fixed)} for _ in own_axes]
     runs = build(places, arrays, settings, eval_steps=[0, steps // 2, steps])
     if out:
         out.mkdir()
@@ -214,3 +214,16 @@ def test_a_saved_sweep_loads_again_and_its_page_opens_every_lane(tmp_path):
     heights = [line[-1, 1] for line in page.charts["held-out reward"]]
     means = runs.summary("held_out")["mean"]
     assert np.corrcoef(heights, means)[0, 1] == pytest.approx(-1, abs=1e-4)
+
+
+def test_after_decide_the_page_ranks_by_its_metric_and_gives_its_verdict(tmp_path):
+    def noisy(arrays):
+        arrays["reward"] += np.random.default_rng(0).normal(size=(16, 1))
+
+    axes = {"grpo": {"lr": [2.0]}, "mine": {"lr": [3.0]}}
+    rule = {"methods": 2, "metric": "reward", "margin": None}
+    runs = made(axes, range(8), edit=noisy, rule=rule, out=tmp_path / "a")
+    assert (runs.best()["method"], runs.best("held_out")["method"]) == ("mine", "grpo")
+    verdict = compare(runs.sel(method="grpo"), runs.sel(method="mine"))
+    assert "B is higher" in str(verdict)
+    assert " ".join(str(verdict).split()) in Page(tmp_path / "a").text
