@@ -63,6 +63,7 @@ def batches(
     began = _as_it_began(layout, before)
     groups = groups_of(began)
     now = settings.of_sweep(began, groups) | settings.code_of_all(groups)
+    del now["method_labels"]  # which format 1 did not store
     first = next(iter(began.own_axes.values()))
     now["axes"] = {name: folder.plain(first.get(name, x)) for name, x in now["axes"].items()}
     folder.require_unchanged(sweep, identity.changes(before, now))

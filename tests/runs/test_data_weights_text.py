@@ -92,7 +92,7 @@ def test_offline_lanes_have_each_sources_fit(policy):
     np.testing.assert_array_equal(found["source/a/reward"], found["source/a/likelihood"])
     assert np.isnan(found["source/b/reward"]).all()
     assert not found["source/b/share"].any()
-    a, b = (found[f"held_out/source/{name}/reward"] for name in "ab")
+    a, b = (runs.final(f"held_out/source/{name}/reward").values for name in "ab")
     assert (a > 5 * b).all()
     np.testing.assert_allclose((a + b) / 2, found["held_out"], 1e-5)
 

@@ -1,6 +1,7 @@
 """A sweep's lane has all that a run has, and is taken wherever a run or a model is."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import tiny
 from tiny import ONE, FirstToken, assert_close
 
-from jaxrl_llm import InputError, Runs, policies, sweep, train
+from jaxrl_llm import InputError, Runs, compare, policies, sweep, train
 from jaxrl_llm.cli import main
 from jaxrl_llm.storage import token_files
 from jaxrl_llm.storage.formats import differing, read_lines, read_settings, saved_steps
@@ -60,6 +61,20 @@ def test_a_lane_has_the_logs_and_the_settings_of_its_run(work):
     assert_close(curve.sel(lora_rank=4, temperature=0.7, seed=1).values, wanted)
     assert len([*(work / "sweep").glob("lanes/*/*/tensorboard/*/events*")]) == 8
     assert (lane / "report.html").is_file()
+
+
+def test_the_sweeps_page_opens_each_lanes_own_and_compare_reads_lanes_as_runs(work, tmp_path):
+    command(f"report {work}/sweep --out {tmp_path}/elsewhere.html")
+    for page in (work / "sweep/report.html", tmp_path / "elsewhere.html"):
+        links = set(re.findall(r'href="([^"#]+)"', page.read_text("utf-8")))
+        assert len(links) == 8
+        assert all("Completions" in (page.parent / x).read_text("utf-8") for x in links)
+    one = compare(f"{work}/sweep:{LANE}", work / "run")
+    assert (one.difference, one.design, one.settings) == (0, "4 problems, paired", {})
+    a, b = (f"{work}/sweep:lora_rank={rank},temperature=0.7" for rank in (2, 4))
+    seeds = compare(a, b)
+    assert seeds.design == "4 problems, paired; 2 seeds, paired"
+    assert seeds.difference == pytest.approx(compare(a, b, "held_out").difference, abs=1e-6)
 
 
 @pytest.mark.parametrize("part", ["", "/best"])
