@@ -126,6 +126,10 @@ def plan(
         groups = Grid.checked(method, grid, 1 if seeds is None else seeds, settings).programs()
     else:
         groups = [LaneGroup.of_one(method, settings)]  # type: ignore[arg-type]
+    require(
+        lora_rank is None or not any(group.adapters for group in groups),
+        "lora_rank is both set and swept. Keep one.",
+    )
     chips = Topology.named(topology)
     chip = chips.chip
     options = {"dtype": "bfloat16", **(policy_options or {})}

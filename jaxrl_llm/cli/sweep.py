@@ -53,6 +53,7 @@ def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple
             with_rank = dataclasses.replace(flags, lora_rank=rank)
             recipes[i] = inputs.at_task_rate(with_rank, recipe, own[-1].example, stored)
         layout = Grid.checked(recipes, grid, seeds, common)
+    limits = LaneLimits(**settings.values(flags, LaneLimits))
     job = prepare(
         layout.programs(),
         NamedModels(flags, task, inherited),
@@ -61,12 +62,12 @@ def prepared(flags: Sweep, stored: StoredJob, inherited: Sequence[str]) -> tuple
             Devices(**settings.values(flags, Devices)), mesh=values.mesh(flags.mesh)
         ),
         has_mesh=False,
+        limits=limits,
         timetable=Timetable(steps=inputs.steps(flags, task), **settings.values(flags, Schedule)),
         out=inputs.out_folder(flags.out, "sweep"),
         fork=flags.fork,
         blaming=partial(values.blaming, names),
     )
-    limits = LaneLimits(**settings.values(flags, LaneLimits))
     return Sweeper(job, limits, keep_policies=False), layout
 
 

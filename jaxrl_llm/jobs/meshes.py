@@ -19,7 +19,7 @@ from jaxrl_llm.rewards.calling import device_bytes
 from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.settings import Devices
+from jaxrl_llm.settings import Devices, LaneLimits
 from jaxrl_llm.step.sizes import Sizes, training_devices
 from jaxrl_llm.tasks import TextTask, columns, limits
 
@@ -76,7 +76,7 @@ def _estimated(
 
 
 def _estimated_for_lanes(
-    groups: Sequence[LaneGroup], models: Models, task: TextTask, devices: Devices
+    groups: Sequence[LaneGroup], models: Models, task: TextTask, devices: Devices, most: LaneLimits
 ) -> Layout:
     given = Layout({}, devices.micro_batch, devices.sample_batch)
     if (shapes := _shapes(models, task, [group.fullest for group in groups])) is None:
@@ -88,7 +88,8 @@ def _estimated_for_lanes(
     ]
     hardware, others = _hardware(models, task, devices)
     room = estimates.MARGIN * hardware.chip.bytes - others / hardware.chips
-    return SweepEstimate(planned, hardware, room).choice(given)
+    room = room if most.memory_gb is None else most.memory_gb * 1e9
+    return SweepEstimate(planned, hardware, room, most.max_lanes).choice(given)
 
 
 def _has_choice() -> bool:
@@ -121,7 +122,12 @@ def for_training(
 
 
 def for_lanes(
-    groups: Sequence[LaneGroup], models: Models, task: Any, devices: Devices, progress: Progress
+    groups: Sequence[LaneGroup],
+    models: Models,
+    task: Any,
+    devices: Devices,
+    most: LaneLimits,
+    progress: Progress,
 ) -> Sizes:
     """As `for_training`, for a sweep. The mesh has all the parts, each with a lane's mesh.
 
@@ -130,7 +136,7 @@ def for_lanes(
     devices = dataclasses.replace(devices, mesh=devices.mesh or models.mesh)
     if not devices.mesh and _has_choice() and isinstance(task, TextTask):
         with hosts.together():
-            found = _estimated_for_lanes(groups, models, task, devices)
+            found = _estimated_for_lanes(groups, models, task, devices, most)
         setup = hosts.first(found)
         if str(setup) != str(Layout({}, devices.micro_batch, devices.sample_batch)):
             _announce(setup, progress, "each lane on ")

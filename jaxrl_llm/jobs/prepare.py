@@ -19,7 +19,7 @@ from jaxrl_llm.run.lane_groups import LaneGroup
 from jaxrl_llm.run.loop import Timetable
 from jaxrl_llm.run.progress import Progress
 from jaxrl_llm.run.stored import StoredJob
-from jaxrl_llm.settings import Devices
+from jaxrl_llm.settings import Devices, LaneLimits
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.step.sizes import Sizes
 from jaxrl_llm.storage.paths import Place, at
@@ -40,6 +40,7 @@ def prepare(
     devices: Devices,
     *,
     has_mesh: bool,
+    limits: LaneLimits | None = None,
     timetable: Timetable | None = None,
     out: Place | None = None,
     fork: Place | None = None,
@@ -54,6 +55,7 @@ def prepare(
         groups: The lanes to train. A run has one group of one lane.
         has_mesh: Whether one lane is spread over all the devices. If not, a job with a `timetable`
             is a sweep, whose lanes each get a part of them.
+        limits: A sweep's, which count if its mesh is to be chosen.
         timetable: When to save, evaluate and stop. A learner or a plan has none, and no `out`.
         fork: Another run's checkpoint to go on from.
     """
@@ -85,7 +87,7 @@ def prepare(
         (group,) = groups
         sizes = meshes.for_training(group.fullest, models, task, devices, shown)
     elif timetable:
-        sizes = meshes.for_lanes(groups, models, task, devices, shown)
+        sizes = meshes.for_lanes(groups, models, task, devices, limits or LaneLimits(), shown)
     policy, teacher = models.load(layout.without_parts(sizes.mesh.shape) if sizes.mesh else None)
     job = Job(groups, policy, policy, teacher, task, devices, sizes, shown, blaming=blaming)
     if timetable is None:

@@ -159,6 +159,7 @@ def prepared(
         task,
         devices,
         has_mesh=False,
+        limits=limits,
         timetable=Timetable(steps=steps, callbacks=callbacks, **schedule),
         out=out,
         fork=fork,

@@ -6,7 +6,10 @@ import optax
 import pytest
 from tiny import ONE, assert_close
 
-from jaxrl_llm import InputError, policies, sweep, tasks, train
+from jaxrl_llm import InputError, plan, policies, sweep, tasks, train
+from jaxrl_llm.models import layout
+from jaxrl_llm.planning import chips
+from jaxrl_llm.planning.mesh_choice import Hardware
 from jaxrl_llm.sweeps.lanes import LaneCompiler
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
@@ -63,6 +66,35 @@ def test_whole_model_lanes_on_parts_of_the_devices_equal_single_runs(model_folde
     assert shard_of(embedding) == (4 // 2, 272 // 2, 32 // 2)
     assert len(embedding.devices()) == 8
     assert_lanes_are_single_runs(runs, "rloo", policy, 0.3)
+
+
+def test_a_lane_gets_a_mesh_only_if_it_needs_one_and_plan_agrees(model_folder, on_host, capsys):
+    """The sweep is stopped before it compiles."""
+    lengths, options = {"max_new_tokens": 2, "max_prompt_tokens": 40}, {"prompts": 2, "group": 2}
+    policy = policies.language_model(model_folder, **lengths)
+    on_host(Hardware, "here", lambda: Hardware(chips.GPUS["h100"], 8, 1, 1))
+
+    def stop(compiler):
+        raise StopIteration(layout.of_one_lane(compiler.parts.shape), *compiler.lanes)
+
+    def planned(**limits):
+        same = {"policy_options": {"dtype": "float32"}, "compile": False, "progress": False}
+        return plan("rloo", model_folder, "h100:8", seeds=8, **same | lengths | options | limits)[0]
+
+    def started(**limits):
+        with pytest.raises(StopIteration) as stopped:
+            sweep("rloo", policy, TASK, steps=1, seeds=8, **options, **limits)
+        return stopped.value.args
+
+    on_host(LaneCompiler, "place_setup", stop)
+    assert started() == (layout.of_one_lane({}), 8)
+    assert "Chose" not in capsys.readouterr().err
+    alone = planned()
+    short = {"memory_gb": (max(alone.memory.values()) - alone.state / 2) / 1e9}
+    mesh, width = started(**short)
+    assert mesh["fsdp"] * mesh["tensor"] > 1
+    assert f"Chose --mesh {layout.written(mesh)}" in capsys.readouterr().err
+    assert (mesh, width) == (planned(**short).mesh, planned(**short).lanes_at_once)
 
 
 @pytest.mark.parametrize(
