@@ -11,27 +11,33 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import lane_table
 from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneRow, LaneTable
 from jaxrl_llm.storage import lane_names
-from jaxrl_llm.storage.formats import FREE_SETTINGS, differing
+from jaxrl_llm.storage.formats import FREE_SETTINGS, differing, is_earlier
 
 AXIS = "sweep"  # which tells named sweeps apart
 _APART = "To keep them apart, give Runs.join a dict from a name to each, or summary --apart."
 _MAY_BE_AXES = ("temperature", "lora_rank", "lora_alpha")
 # These follow from the method or from how the sweep was laid out.
-_IGNORED = {*FREE_SETTINGS, "optimizer_by_tensor", "rule"} - {"sweep_steps"}
-_IF_BOTH_HAVE = ("teacher_weights",)
+_IGNORED = {*FREE_SETTINGS, "optimizer_by_tensor", "stacked_optimizer", "rule"}
+_IGNORED -= {"sweep_steps", "reward_source"}
+_IF_BOTH_HAVE = ("teacher_weights", "reward_source")
+_SAID = {"sweep_steps": "steps", "starting_policy": "model", "reward_source": "rewards' code"}
 
 
 def _require_alike(rows: Sequence[LaneRow], axes: set[str]) -> None:
     """Refuse lanes that differ in more than their methods' settings, as in their task or data."""
     distinct = {id(row.shared): row.shared for row in rows}.values()
-    ignored = _IGNORED | axes | ({"starting_policy"} if "lora_rank" in axes else set())
+    ignored = _IGNORED | axes
+    if "lora_rank" in axes:  # the digest of the weights covers adapters too, so the names must do
+        ignored = (ignored | {"starting_policy"}) - {"model"}
     for a, b in itertools.combinations(distinct, 2):
         names = [
             name
             for name, values in differing(a, b).items()
             if name not in ignored and not (name in _IF_BOTH_HAVE and None in values)
         ]
-        said = ", ".join(sorted(names)).replace("sweep_steps", "steps")
+        if is_earlier(a) != is_earlier(b):  # those releases recorded code in another way
+            names = [name for name in names if name != "reward_source"]
+        said = ", ".join(sorted({_SAID.get(name, name) for name in names}))
         require(not names, f"These sweeps differ in their {said}. {_APART}")
 
 

@@ -231,8 +231,11 @@ def _from_grid(arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) ->
     return of(places, flat | by_source, settings, last, fork)
 
 
-def _selected(lanes: LaneTable, name: str) -> LaneTable:
-    """The lanes that `AXIS=VALUE,...` names. A method that lacks an axis is at all its values."""
+def _selected(lanes: LaneTable, name: str, strict: bool) -> LaneTable:
+    """The lanes that `AXIS=VALUE,...` names."""
+    names = [lane_names.name_of(row.place) for row in lanes.rows]
+    if name in names:
+        return lanes.take([names.index(name)])
     for axis, text in lane_names.parsed(name).items():
         if axis not in lanes.axes:  # which may name a setting that was not swept
             fixed = ({**row.shared, **row.of_method} for row in lanes.rows)
@@ -247,14 +250,16 @@ def _selected(lanes: LaneTable, name: str) -> LaneTable:
             if axis in row.place and lane_names.matches(row.place[axis], text)
         }
         require(matching, f"{axis} has {lanes.axes[axis]}, not {text!r}.")
-        lanes = lanes.take(
-            [i for i, x in enumerate(lanes.rows) if i in matching or axis not in x.place]
-        )
+        lacking = {i for i, row in enumerate(lanes.rows) if axis not in row.place}
+        lanes = lanes.take(sorted(matching if strict else matching | lacking))
     return lanes
 
 
-def load(folder: Place) -> LaneTable:
-    """The lanes of `SWEEP`, or those of `SWEEP:AXIS=VALUE,...` or `SWEEP:best`."""
+def load(folder: Place, strict: bool = False) -> LaneTable:
+    """The lanes of `SWEEP`, or those of `SWEEP:AXIS=VALUE,...` or `SWEEP:best`.
+
+    A method that lacks a named axis is at all its values, or with `strict` at none.
+    """
     named = lane_names.split(str(folder))
     if not named or named[2] or not (at(named[0]) / FILE).is_file():
         return _read(folder)
@@ -263,7 +268,7 @@ def load(folder: Place) -> LaneTable:
         best = at(sweep) / lane_names.BEST_FILE
         require(best.is_file(), f"{sweep} has no best lane. Name one, as in {sweep}:seed=0.")
         name = best.read_bytes().decode().strip()
-    return _selected(_read(sweep), name)
+    return _selected(_read(sweep), name, strict)
 
 
 def _read(folder: Place) -> LaneTable:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from jaxrl_llm.errors import require
+from jaxrl_llm.evaluation import lane_table
 from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.runs import Runs, lanes_of
 from jaxrl_llm.evaluation.scores import WHOLE
@@ -148,7 +149,7 @@ def read(side: Side) -> list[Result]:
     )
     named = lane_names.split(str(side))
     if named and not named[2] and (at(named[0]) / "metrics.npz").is_file():
-        return _lanes(Runs.load(str(side)))
+        return _lanes(Runs(lane_table.load(str(side), strict=True)))
     results = []
     for path in dict.fromkeys(_paths(str(side))):
         inside: Iterable[AnyPath] = path.glob("*")

@@ -61,12 +61,13 @@ def as_csv(columns: Mapping[str, Iterable[Any]]) -> str:
 
 
 def with_intervals(band: over_seeds.Band) -> list[str]:
-    """Each mean ± half its interval, to the two digits of a typical interval."""
+    """Each mean ± half its interval, to two digits of a typical interval and three of a mean."""
     halves = band.high - band.mean
     largest = np.abs(band.mean[np.isfinite(band.mean)]).max(initial=0)
     digits = 3 - math.floor(math.log10(largest or 1))
     if (halves > 0).any():
-        digits = min(digits + 2, 1 - math.floor(math.log10(np.median(halves[halves > 0]))))
+        wanted = 1 - math.floor(math.log10(np.median(halves[halves > 0])))
+        digits = min(max(wanted, digits - 1), digits + 2)
 
     def number(x: float) -> str:
         return f"{x:.3g}" if digits > 8 or abs(x) >= 1e9 else f"{x:z.{max(digits, 0)}f}"

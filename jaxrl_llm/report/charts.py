@@ -39,11 +39,22 @@ def _ticks(low: float, high: float, finest: float = 0) -> list[float]:
 
 
 def chart(
-    title: str, curves: Sequence[Curve], last_step: float, alongside: Sequence[Curve] = ()
+    title: str,
+    curves: Sequence[Curve],
+    last_step: float,
+    alongside: Sequence[Curve] = (),
+    cut_bands: bool = False,
 ) -> dict[str, Any]:
-    """The curves on axes from step 0 to `last_step`, which have room for those `alongside`."""
-    every = np.concatenate([x for c in (*curves, *alongside) for x in (c.values, c.low, c.high)])
+    """The curves on axes from step 0 to `last_step`, which have room for those `alongside`.
+
+    With `cut_bands`, a band so wide that it would flatten the lines runs off the chart.
+    """
+    scaled = (*curves, *alongside)
+    every = np.concatenate([x for each in scaled for x in (each.values, each.low, each.high)])
     low, high = float(np.nanmin(every)), float(np.nanmax(every))
+    lines = np.concatenate([each.values for each in scaled])
+    if cut_bands and (span := float(np.ptp(lines))):
+        low, high = max(low, lines.min() - span), min(high, lines.max() + span)
     margin = max(0.06 * (high - low), 1e-3 * abs(high)) if high > low else 0.1 * abs(high) or 1.0
     low, high, right = low - margin, high + margin, max(last_step, 1)
 
@@ -51,7 +62,7 @@ def chart(
         return 100 * (high - value) / (high - low)
 
     def points(steps: np.ndarray, values: np.ndarray) -> list[str]:
-        pairs = zip((100 * steps / right).tolist(), down(values).tolist(), strict=True)
+        pairs = zip((100 * steps / right).tolist(), down(values).clip(0, 100).tolist(), strict=True)
         return [f"{x:.1f},{y:.1f}" for x, y in pairs if math.isfinite(y)]
 
     def drawn(each: Curve) -> dict[str, Any]:

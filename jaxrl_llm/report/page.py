@@ -16,7 +16,7 @@ from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.report import charts, completions, logs, ordering, responses, rounding, run_warnings
 from jaxrl_llm.report.logs import Line, Logs
 from jaxrl_llm.report.templates import template
-from jaxrl_llm.storage import token_files
+from jaxrl_llm.storage import lane_names, token_files
 from jaxrl_llm.storage.formats import CODE_SETTINGS, replace_file, writing
 from jaxrl_llm.storage.paths import AnyPath, Place, at
 
@@ -116,6 +116,7 @@ def _summary(name: str, run: Logs, folders: Sequence[AnyPath]) -> dict[str, Any]
 
     return {
         "name": name,
+        "lane": named[1] if (named := lane_names.split(name)) else None,
         "settings": run.settings,
         "done": int(run.known("step").max(initial=0)),
         "collects": any(name.startswith("collect/") for name in run.metrics),

@@ -28,6 +28,8 @@ _POINTS = 50  # along a curve
 # These keep the page of any sweep to a few megabytes.
 _MOST_SETTINGS, _MOST_LANES, _MOST_LANE_CHARTS, _MOST_SETTING_CHARTS = 1000, 2000, 4000, 100
 
+_chart = functools.partial(charts.chart, cut_bands=True)
+
 
 def _ranked(lanes: LaneTable, metric: str) -> list[int]:
     """The settings, from the highest mean down."""
@@ -88,7 +90,7 @@ def _sections(lanes: LaneTable, last_step: int) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {"held_out": [], "": []}
     for name in metrics:
         if curves := _curves(lanes, name, {i: i for i in range(len(lanes.by_setting))}):
-            chart = charts.chart(_title(name), list(curves.values()), last_step)
+            chart = _chart(_title(name), list(curves.values()), last_step)
             found.setdefault(ordering.place(name, prefixes)[0], []).append(chart)
     return {prefix: each for prefix, each in found.items() if each}
 
@@ -180,11 +182,11 @@ def _over_seeds(lanes: LaneTable, ranked: Sequence[int], last_step: int) -> dict
     return {
         "coloured": coloured,
         "keys": [names[i] for i in coloured],
-        "main": charts.chart(_title(metric), main, last_step) if main else None,
+        "main": _chart(_title(metric), main, last_step) if main else None,
         "is_tuned": len(first) < len(ranked) and len(leaders) > 1,
         "sections": _sections(part, last_step),
         "one_each": [
-            charts.chart(names[i], [x], last_step, list(each.values())) for i, x in each.items()
+            _chart(names[i], [x], last_step, list(each.values())) for i, x in each.items()
         ],
     }
 

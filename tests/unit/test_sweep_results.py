@@ -139,6 +139,11 @@ def test_unlike_lanes_are_never_joined_as_seeds():
     first, longer = made(grid), made(grid, seeds=[3, 4], steps=40, task="words")
     with pytest.raises(InputError, match="differ in their steps, task"):
         Runs.join([first, longer])
+    unlike = [{"model": x, "lora_rank": rank} for x, rank in (("small", 2), ("large", 4))]
+    with pytest.raises(InputError, match="differ in their model"):
+        Runs.join([made(grid, **x) for x in unlike])
+    with pytest.raises(InputError, match="differ in their rewards' code"):
+        Runs.join([made(grid, seeds=[i], reward_source=x) for i, x in enumerate("ab")])
     with pytest.raises(InputError, match=r"lr=0\.1,seed=0, with different results"):
         Runs.join([first, made(grid, edit=lambda arrays: arrays["reward"].fill(0))])
     apart = Runs.join({"short": first, "long": longer})
@@ -187,6 +192,9 @@ def test_the_summary_command_joins_folders_and_parts_of_them(tmp_path, monkeypat
         assert main(["summary", *words.split()]) == 2
         assert message in capsys.readouterr().err
     assert compare("a:method=grpo,lr=0.1", "b:method=rloo,lr=2").difference == pytest.approx(1.9)
+    assert compare("a:lr=0.1,window=2", "a:lr=0.1,window=4", "reward").difference == pytest.approx(
+        39
+    )
 
 
 def test_the_printed_tables_mark_an_axis_that_a_method_lacks(capsys):
