@@ -119,6 +119,7 @@ class Sweeper:
         self._settings = LaneSettings(job, self._source)
         self._sources: dict[tuple[str, int | None], RolloutSource] = {}
         self._unsaved: dict[str, tuple[lanes.StoredBatch, Trained]] = {}  # trained with no out
+        self._widths: dict[tuple[str, int], int] = {}  # by the program and its number of lanes
         self._has_rewards_loaded = False
 
     def train(self, layout: Grid, out: Place | None, rule: Rule | None = None) -> Runs:
@@ -137,6 +138,8 @@ class Sweeper:
             return migrations.with_earlier_defaults(stored, grid.programs())
 
         groups = groups_of(layout)
+        for group in () if stored.has_steps or self._unsaved else groups:
+            self._width(group)  # so that lanes that do not fit leave no folder
         config = self._settings.of_sweep(layout, groups)
         config |= self._settings.code(groups[0], groups[0].fullest_numbers)
         config["stacked_optimizer"] = job.stacked_optimizer
@@ -208,10 +211,12 @@ class Sweeper:
         return self._sources[key]
 
     def _width(self, group: LaneGroup) -> int:
-        source = self._source(group)
-        with hosts.together():
-            width = width_of(group, source, self._limits)
-        return int(min(hosts.gather(width)))
+        if (key := (group.program, len(group.lanes))) not in self._widths:
+            source = self._source(group)
+            with hosts.together():
+                width = width_of(group, source, self._limits)
+            self._widths[key] = min(hosts.gather(width))
+        return self._widths[key]
 
     def _finished(self, sweep: _Sweep, batch: lanes.StoredBatch) -> Trained | None:
         if sweep.path is None:

@@ -72,7 +72,7 @@ def test_a_fork_that_dies_before_its_first_checkpoint_begins_again_in_a_bucket(b
         {"fork": f"{bucket}/parent/checkpoints/4", "out": f"{bucket}/fork"},
         Checkpoints.save,
     )
-    on_host(Checkpoints, "save", lambda *_: pytest.fail("Killed"))
+    on_host(Checkpoints, "save", lambda *_, **__: pytest.fail("Killed"))
     with pytest.raises(pytest.fail.Exception, match="Killed"):
         run(**options)
     on_host(Checkpoints, "save", save)
