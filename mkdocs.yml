@@ -66,6 +66,7 @@ nav:
       - learner.md
       - sweeps.md
       - sweep-results.md
+      - decide.md
       - forks.md
   - Scale up:
       - pods.md

@@ -25,7 +25,7 @@ class Tuning:
         metric: What the values were chosen by.
         best: For each method's name, its best value on each of its axes.
         warnings: A sentence for each best value that is the lowest or the highest that was tried,
-            since a wider grid may hold a better one.
+            since a wider grid may hold a better one, and for each method whose settings all tie.
     """
 
     runs: Runs
@@ -62,6 +62,13 @@ class Tuning:
             )
             place = own.rows[found[0]].place
             best[method] = {k: x for k, x in place.items() if k not in ("method", "seed")}
+            means = over_seeds.finals(own, metric, share).mean
+            if len(means) > 1 and (means == means[0]).all():
+                warnings.append(
+                    f"{method} has a mean {metric} of {means[0]:g} everywhere in the grid, so its "
+                    "first values were taken. Try more steps, other values or another metric."
+                )
+                continue
             for axis, value in best[method].items():
                 if edge := _edge(value, own.axes[axis]):
                     warnings.append(

@@ -92,6 +92,7 @@ def test_each_method_gets_its_own_best_values_and_a_warning_at_an_edge():
     assert tuning.warnings == (
         "The best lr for rloo, 0.01, is at the edge of the grid. A lower one may be better.",
     )
+    assert "of 0 everywhere in the grid" in Tuning.of(made_up(grid, lambda **_: 0.0)).warnings[0]
     with pytest.raises(InputError, match="grpo has no finite mean"):
         Tuning.of(made_up(grid, lambda **_: np.nan))
 
