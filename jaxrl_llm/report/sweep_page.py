@@ -1,6 +1,7 @@
 """A sweep's page: its settings ranked, their curves over seeds, and a panel for each lane."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -200,7 +201,8 @@ def _verdicts(lanes: LaneTable, ranked: Sequence[int]) -> list[str]:
         (a, first), (b, second) = (lanes.by_setting[i] for i in sorted((ranked[0], other)))
         with contextlib.suppress(InputError):  # such as too few seeds so far
             result = compare(Runs(lanes.take(first)), Runs(lanes.take(second)))
-            found.append(f"A is {_label(a)}. B is {_label(b)}.\n{result}")
+            brief = dataclasses.replace(result, settings={})  # which the page lists further down
+            found.append(f"A is {_label(a)}. B is {_label(b)}.\n{brief}")
     return found
 
 

@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, NoReturn
 
-import numpy as np
-
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.storage import lanes
 
@@ -82,6 +80,8 @@ class _NamedLane:
     @functools.cached_property
     def metrics(self) -> bytes:
         """A line for each step. In a fork, the first are its parent's."""
+        import numpy as np  # here, since --help does without it
+
         first = self.stored.settings.get("fork", {}).get("step", 0)
         earlier, file = self.sweep / "parent" / "metrics.jsonl", self.batch / lanes.METRICS
         lines = earlier.read_text(encoding="utf-8").splitlines() if earlier.is_file() else []

@@ -234,4 +234,4 @@ def test_after_decide_the_page_ranks_by_its_metric_and_gives_its_verdict(tmp_pat
     assert (runs.best()["method"], runs.best("held_out")["method"]) == ("mine", "grpo")
     verdict = compare(runs.sel(method="grpo"), runs.sel(method="mine"))
     assert "B is higher" in str(verdict)
-    assert " ".join(str(verdict).split()) in Page(tmp_path / "a").text
+    assert " ".join(str(verdict).splitlines()[:4]) in Page(tmp_path / "a").text
