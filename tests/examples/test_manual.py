@@ -38,7 +38,7 @@ def test_each_command_has_real_flags_and_names_real_methods_settings_and_presets
         if is_built_in and not (flags.get("preset") or flags["config"]):
             known = {x for name in names for x in settings_of(methods.named(name))}
             given = [*flags["set"], *(x for axes in flags.get("grid", ()) for x in axes)]
-            assert {x.partition("=")[0] for x in given} <= known, words
+            assert {x.partition("=")[0].split(":")[-1] for x in given} <= known, words
 
 
 def test_each_script_that_a_page_names_exists():
