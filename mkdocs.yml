@@ -67,6 +67,7 @@ nav:
       - sweeps.md
       - sweep-results.md
       - decide.md
+      - sweep-devices.md
       - forks.md
   - Scale up:
       - pods.md

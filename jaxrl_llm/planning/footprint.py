@@ -98,6 +98,8 @@ class NetworkBytes:
             for x in layer_kinds(c)
         )
         reading = self._item * row * handed / self._tensor + self._layer(row, backward=False)
+        if self._adapters:  # their outputs, beside those of the MLP's projections
+            reading += self._item * row * 2 * self._mlp / self._tensor
         drawing = _FOR_A_LOGIT * room.slots * self.vocabulary
         others = self._for_decoding + self._rearranged + max(reading, drawing)
         return caches / self._tensor + _WITH_GAPS * others

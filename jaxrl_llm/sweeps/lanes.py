@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_llm import hosts
 from jaxrl_llm.method import Method
-from jaxrl_llm.models import layout
+from jaxrl_llm.models import frozen, layout
 from jaxrl_llm.planning.lanes import parts_used
 from jaxrl_llm.policies import LanguageModel
 from jaxrl_llm.recipes import configure
@@ -114,6 +114,19 @@ class LaneCompiler(RunCompiler):
         if self._is_sharded:
             return (layout.shardings if shared else layout.lane_shardings)(tree, self._mesh)
         return NamedSharding(self._mesh, PartitionSpec() if shared else PartitionSpec(layout.LANES))
+
+    def place_setup(self) -> None:
+        if hosts.count() == 1 or self._mesh.size == self.parts.size:
+            return super().place_setup()
+
+        # JAX cannot move an array of several hosts to fewer devices, so its shards are picked.
+        def on_used_parts(x: jax.Array, place: NamedSharding) -> jax.Array:
+            own = [shard.data for shard in x.addressable_shards if shard.device in place.device_set]
+            return jax.make_array_from_single_device_arrays(x.shape, place, own)
+
+        on_all = layout.put(self.setup, layout.shardings(self.setup, self.parts))
+        placed = jax.tree.map(on_used_parts, on_all, layout.shardings(self.setup, self._mesh))
+        self.setup = frozen.follow(self.setup, placed)
 
     def __call__(
         self, name: str, function: Callable[..., Any], *args: Any, donate: bool = False

@@ -189,7 +189,7 @@ def test_two_slurm_tasks_evaluate_sweep_and_export_as_one_process_does(
             f"sweep rloo {text} --grid lr=0.01,0.02 --steps 2 --group 2 --out {out}/text",
             f"train rloo {game} --steps 2 --group 2 --set lag=1 {mesh} --out {out}/game",
             f"train {own} --lr 0.01 {mesh} --out {out}/own",
-            f"sweep {own} --grid lr=0.01,0.02 --out {out}/lanes",
+            f"sweep {own} --grid lr=0.01,0.02 {mesh or '--mesh fsdp=2'} --out {out}/lanes",
         ]
         return [line.split() for line in lines]
 
