@@ -10,7 +10,7 @@ import stored
 import stores
 from tiny import assert_close
 
-from jaxrl_llm import Evaluation, Runs
+from jaxrl_llm import Evaluation, Runs, policies
 from jaxrl_llm.cli import main
 from jaxrl_llm.storage.formats import FORMAT_VERSION, saved_steps
 from jaxrl_llm.storage.paths import at
@@ -52,6 +52,14 @@ def test_a_sweep_loads_and_resumes(expected):
     after = stored.swept(3).metrics
     assert after.sizes["step"] == 3
     assert np.array_equal(after["step_seconds"][..., :2], before["step_seconds"])
+
+
+@pytest.mark.parametrize("expected", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_a_lane_loads_reports_and_resumes(expected):
+    lane = policies.language_model("lanes:seed=1", dtype="float32")
+    assert_close(stored.logits(lane), np.array(expected["lane"]))
+    assert main(["report", "lanes:best", "--out", "page.html"]) == 0
+    assert stored.lanes(3).metrics["eval_step"].values.tolist() == [0, 1, 2, 3]
 
 
 def test_an_evaluation_loads(expected):

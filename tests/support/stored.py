@@ -24,7 +24,7 @@ def checksum(completions):
 def policy(**options):
     """Named by a relative path, so that the folders can be used from anywhere."""
     loaded = policies.language_model("model", max_new_tokens=4, dtype="float32", **options)
-    return loaded.replace(name="model")
+    return loaded.replace(name="model", base_name="model")
 
 
 def task():
@@ -46,6 +46,12 @@ def swept(steps):
     return sweep("grpo", small.policy(), small, steps=steps, out="sweep", **options)
 
 
+def lanes(steps):
+    """A text task's sweep, whose lanes are runs from format 2 on."""
+    options = QUIET | {"group": 2, "seeds": 2, "max_lanes": 2, "eval_every": 1, "out": "lanes"}
+    return sweep("rloo", policy(lora_rank=2), task(), steps=steps, **options)
+
+
 def logits(model):
     from jaxrl_llm.models import Decoder
     from jaxrl_llm.policies import running
@@ -61,6 +67,7 @@ if __name__ == "__main__":
     tiny.save_tokenizer("model")
     wanted = {method: logits(run(method, 2).policy).tolist() for method in RUNS}
     wanted["sweep"] = jax.device_get(swept(2).metrics["reward"].values).tolist()
+    wanted["lane"] = logits(lanes(2).policy(seed=1)).tolist()
     wanted["evaluation"] = (
         evaluate(policy(), task(), samples=2, out="evaluation").scores["avg@2"].mean
     )
