@@ -111,9 +111,13 @@ class Case:
 
     @functools.cached_property
     def traced(self) -> dict[str, Any]:
+        return self.trace(self.sizes)
+
+    def trace(self, *how: Any) -> dict[str, Any]:
+        """Takes the arguments of `Step.traced`."""
         choice.first_that_works.cache_clear()
         with mock.patch.object(catalogue, "HAS_TRITON", catalogue.HAS_TRITON and self.triton):
-            return dict(self.step.traced(self.sizes))
+            return dict(self.step.traced(*how))
 
     def compile(self, name: str, deterministic: bool = False) -> Module:
         """With the options that a run gives the compiler."""

@@ -1,8 +1,16 @@
 """Both programs lower with their kernels. This needs no compiler, so it runs with every JAX."""
 
+import dataclasses
+from functools import partial
+
 import checks
+import jax
 import pytest
 from cases import DENSE, SHAPES, SPARSE, Case
+
+from jaxrl_llm.models import layout
+from jaxrl_llm.run.lane_groups import LaneGroup
+from jaxrl_llm.sweeps.lanes import LaneCompiler
 
 pytestmark = pytest.mark.filterwarnings("error:The .PU kernel")
 MIXED, EXPERTS = {"data": 2, "fsdp": 2, "tensor": 2}, {"fsdp": 2, "expert": 2, "tensor": 2}
@@ -41,3 +49,23 @@ def test_both_programs_lower_for_a_tpu_with_their_kernels(config, mesh):
         assert checks.whole_logits(case, shapes, case.sizes.data_shards) == []
         assert checks.square_scores(case, shapes) == []
     assert checks.second_attention_pass(case, checks.traced_kernels(case, "update")) == []
+
+
+@pytest.mark.parametrize("topology", ["h100:8", "v5e:2x4"])
+@pytest.mark.parametrize(
+    ("config", "mesh"),
+    [(DENSE, {"data": 2, "tensor": 2}), (SPARSE, {"expert": 2, "tensor": 2})],
+    ids=["dense", "experts"],
+)
+def test_a_sweeps_sharded_lanes_lower_with_the_same_kernels(topology, config, mesh):
+    case, on_gpus = Case(topology, config, mesh, triton=False), topology == "h100:8"
+    parts = layout.in_parts(mesh, case.devices or jax.devices())
+    lanes = partial(LaneCompiler, program=LaneGroup.of_one(case.step.method, {}), width=4)
+    traced = case.trace(dataclasses.replace(case.sizes, mesh=parts), lanes)
+    sampler, update = (
+        traced[name].lower(lowering_platforms=("cuda" if on_gpus else "tpu",)).as_text()
+        for name in ("sampler", "update")
+    )
+    assert (r"\22is_paged_attention\22: true" if on_gpus else "tpu_custom_call") in sampler
+    assert ("__cudnn$fmhaSoftmaxBackward" if on_gpus else "tpu_custom_call") in update
+    assert ("mosaic_gpu" in update) == (on_gpus and config is SPARSE)
