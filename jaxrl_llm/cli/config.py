@@ -233,8 +233,12 @@ def _as_flag(name: str, value: Any, default: Any, place: str) -> Any:
     if name in (*_ASSIGNMENTS, "mesh") and isinstance(value, dict):
         pairs = []
         for key, x in value.items():
-            is_axis = name == "grid" and isinstance(x, list)
-            pairs.append(f"{key}={','.join(map(str, x)) if is_axis else x}")
+            if name == "grid" and isinstance(x, dict):  # the axes of the method `key`
+                pairs += [f"{key}:{axis}" for axis in _as_flag(name, x, default, place)]
+            elif name == "grid" and isinstance(x, list):
+                pairs.append(f"{key}={','.join(map(str, x))}")
+            else:
+                pairs.append(f"{key}={x}")
         return ",".join(pairs) if name == "mesh" else pairs
     values = value if isinstance(value, list) else [value]
     if name == "data_weights":

@@ -115,6 +115,7 @@ def test_a_file_amends_a_preset_and_serves_a_sweep(capsys):
     got = flags(TOML + "[grid]\nb1 = [0.8, 0.9]\nb2 = [0.9]", "sweep --grid lr=1,2 b2=0.5")
     assert (got.methods, got.lr) == (("dcpo",), None)
     assert got.grid == [["b1=0.8,0.9"], ["lr=1,2", "b2=0.5"]]
+    assert flags("[grid.dcpo]\nlr = [1, 2]", "sweep").grid == [["dcpo:lr=1,2"]]
     got = flags(f"seed = 3\n{TOML}", "sweep grpo")
     assert (got.methods, got.mesh) == (("grpo",), "fsdp=2,tensor=2")
     assert "sweep does not use seed" in capsys.readouterr().err
