@@ -44,7 +44,7 @@ class Common(Grading, DataFlags, Generation, Prompting, Episodes, Loading, Devic
     row is drawn equally often."""
     held_out: list[str] = setting([], names_files=True, metavar="SOURCE|N")
     """Data like --data, or a number of its prompts to set aside, scored before and after. Repeat
-    for several sources."""
+    for several sources. The sums hold out 128, unless you give fewer."""
     task: Literal["arithmetic", "bandit", "questions", "reacher", "running-sum"] | None = None
     """A built-in task. All but arithmetic, the default, bring their own small policy."""
     config: str | None = setting(None, repeated_by_config=False, metavar="FILE")

@@ -112,11 +112,11 @@ def task(flags: Common, methods: Sequence[Method], resuming: bool = False) -> An
         for flag in _DATA_FLAGS:
             require(
                 getattr(flags, flag) == getattr(Common(), flag)
-                or (flag == "held_out" and flags.env and isinstance(held_out, int)),
+                or (flag == "held_out" and isinstance(held_out, int)),
                 f"--{flag.replace('_', '-')} needs --data.",
             )
         if not flags.env:
-            return dataclasses.replace(tasks.arithmetic(), **options)
+            return dataclasses.replace(_sums(held_out), **options)
         if held_out is not None:
             options["held_out"] = held_out
         return tasks.from_environment(**options)
@@ -128,6 +128,14 @@ def task(flags: Common, methods: Sequence[Method], resuming: bool = False) -> An
     options["columns"] = {name for method in methods for name in Needs.of(method).own_inputs}
     offline = all(method.offline for method in methods)
     return tasks.from_file(flags.data, chat=flags.chat or None, offline=offline, **options)
+
+
+def _sums(held_out: Any) -> tasks.TextTask:
+    """The built-in sums, with only so many of their held-out problems if that is a number."""
+    task = tasks.arithmetic()
+    most = len(task.held_out)
+    require(held_out is None or held_out <= most, f"The sums hold out at most {most} problems.")
+    return dataclasses.replace(task, held_out=task.held_out[:held_out])
 
 
 def steps(flags: Common, task: Any) -> int:

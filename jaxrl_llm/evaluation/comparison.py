@@ -67,7 +67,7 @@ class Comparison:
         ]
         if self.margin:
             is_small = is_within(low, high, self.margin)
-            found = "is smaller" if is_small else "may be that large"
+            found = "is smaller" if is_small else "may be smaller or larger"
             if low >= self.margin or high <= -self.margin:
                 found = "is larger"
             lines.insert(3, f"Margin: {self.margin:g}, and the gap {found}")

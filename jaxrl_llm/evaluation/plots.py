@@ -137,7 +137,7 @@ def curves(
         named = list(handles.values())[:: math.ceil(len(handles) / _MOST_NAMED)]
         labels = [str(line.get_label()) for line in named]
         columns = 1 + (len(named) > 12)
-        figure.legend(named, labels, title=title, loc="outside right upper", ncols=columns)
+        figure.legend(named, labels, title=title, loc="outside right center", ncols=columns)
         width = columns * (0.7 + 0.08 * max(map(len, labels)))  # in inches, of which 1.5 are there
         figure.set_figwidth(figure.get_figwidth() + max(0, width - 1.5))
     elif lines:

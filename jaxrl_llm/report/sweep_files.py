@@ -18,8 +18,9 @@ def _plots(runs: Runs) -> dict[str, bytes]:
     while len(panel_places(lanes_of(shown), list(shown.axes)[1:-1])) > MAX_PANELS:
         last = names.pop()
         shown = shown.sel(**{last: shown.axes[last][:1]}) if last in shown.axes else shown
-    figures = {"curves.png": shown.plot_curves(), "grid.png": shown.plot_grid()}
-    if (metric := runs.default_metric) != "reward" and over_seeds.curve_of(lanes_of(runs), metric):
+    metric = runs.default_metric
+    figures = {"curves.png": shown.plot_curves(), "grid.png": shown.plot_grid(metric)}
+    if metric != "reward" and over_seeds.curve_of(lanes_of(runs), metric):
         figures["held_out.png"] = shown.plot_curves(metric)
     files = {}
     for name, figure in figures.items():

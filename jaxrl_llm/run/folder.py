@@ -90,7 +90,7 @@ def require_unchanged(path: AnyPath, changes: Sequence[str]) -> None:
     require(
         not changes,
         f"{path} holds results with other settings: {'; '.join(changes)}. "
-        "Repeat those settings, or choose another folder for out.",
+        "Repeat those settings and that code, or choose another folder for out.",
     )
 
 

@@ -60,7 +60,8 @@ class _NamedLane:
         if "flags" in config:
             config["flags"] = self._flags(config["flags"], config["settings"]["axes"])
         stop = {"stopped_at": self.stopped_at} if self.stopped_at else {}
-        return json.dumps(config | {"settings": self.stored.settings | stop}, indent=2).encode()
+        config["settings"] = self.stored.settings_as_a_run | stop
+        return json.dumps(config, indent=2).encode()
 
     def _flags(self, of_sweep: dict[str, Any], axes: dict[str, Any]) -> dict[str, Any]:
         """The flags of `train` that give this lane."""

@@ -77,6 +77,12 @@ class StoredLane(NamedTuple):
         return self.batch.settings | self.batch.own[self.number]
 
     @property
+    def settings_as_a_run(self) -> dict[str, Any]:
+        """Without the numbers that its method computes, if those were taken for another lane."""
+        is_probed = all(self.values[name] == x for name, x in self.batch.probed.items())
+        return self.settings | ({} if is_probed else {"method_code": [], "method_probe": []})
+
+    @property
     def values(self) -> dict[str, Any]:
         """Its label on any axis, whether or not that is swept."""
         return self.settings | {"method": self.batch.method} | self.place
@@ -140,6 +146,14 @@ def _listed(lanes: Sequence[StoredLane]) -> str:
     return " or ".join(x.name for x in lanes[:_LISTED]) + " ..." * (len(lanes) > _LISTED)
 
 
+def _axes(lanes: Sequence[StoredLane]) -> str:
+    axes: dict[str, dict[str, None]] = {}
+    for lane in lanes:
+        for axis, x in lane.place.items():
+            axes.setdefault(axis, {})[lane_names.spelled(x)] = None
+    return "; ".join(f"{axis} {', '.join(values):.200}" for axis, values in axes.items())
+
+
 def find(sweep: Stored, name: str) -> StoredLane:
     """The one lane that `name` means. An axis can be left out if that leaves no choice."""
     lanes = list(each_lane(read_index(sweep)))
@@ -156,6 +170,7 @@ def find(sweep: Stored, name: str) -> StoredLane:
         return exact[0]
     wanted = lane_names.parsed(name)
     found = [lane for lane in lanes if _fits(lane.values, wanted)]
-    require(found, f"{sweep} has no lane {name}. It has {_listed(lanes)}")
+    if not found:
+        raise InputError(f"{sweep} has no lane {name}. It has {_axes(lanes)}.")
     require(len(found) == 1, f"{sweep}:{name} is {len(found)} lanes. Name one: {_listed(found)}")
     return found[0]

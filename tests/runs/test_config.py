@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 from jaxrl_llm import InputError, policies, tasks, train
-from jaxrl_llm.cli import _parse, config, main
+from jaxrl_llm.cli import _parse, config, inputs, main
 from jaxrl_llm.errors import printable
 from jaxrl_llm.storage.formats import read_lines, read_settings
 
@@ -274,3 +274,10 @@ def test_a_judges_key_is_neither_recorded_nor_carried_to_another_server():
     assert saved == {"judge_url": "https://a.example/***/v1", "judge_key_env": "KEY"}
     for server, left in (("a", {"judge_key_env": "KEY"}), ("b", {})):
         assert config.not_replaced(saved, {"judge_url": f"https://{server}.example/v1"}) == left
+
+
+def test_the_sums_can_hold_out_fewer_and_train_on_the_same_rows():
+    whole, fewer = (inputs.task(flags("", f"train {x}"), []) for x in ("", "--held-out 3"))
+    assert (fewer.rows, fewer.held_out) == (whole.rows, whole.held_out[:3])
+    with pytest.raises(InputError, match="at most 128"):
+        inputs.task(flags("", "train --held-out 129"), [])

@@ -10,7 +10,7 @@ import stored
 import tiny
 from tiny import FirstToken, assert_close
 
-from jaxrl_llm import InputError, Runs, sweep, tasks, train
+from jaxrl_llm import InputError, Method, Runs, losses, sweep, tasks, train
 from jaxrl_llm.storage.checkpoints import Checkpoints
 from jaxrl_llm.storage.formats import read_lines
 from jaxrl_llm.storage.paths import at
@@ -72,6 +72,18 @@ def test_a_sweep_grown_through_a_kill_in_a_bucket_is_the_whole_one(whole, bucket
     assert_same(grown, whole)
     kept = Runs.load(bucket).sel(method="rloo", lr=0.1, seed=[0, 1]).metrics["step_seconds"]
     assert np.array_equal(np.squeeze(kept), np.squeeze(first.metrics["step_seconds"]))
+
+
+def test_an_unchanged_fork_of_a_lane_is_not_said_to_differ(tmp_path, capsys):
+    def scaled(scale=1.0):
+        return Method(lambda rewards: scale * rewards, losses.clipped(), lr=0.1)
+
+    go(scaled, steps=1, grid={"scale": [1.0, 2.0]}, out=tmp_path)
+    options = {"steps": 2, "fork": f"{tmp_path}:scale=1", "mesh": tiny.ONE}
+    train(scaled, tiny.table(), TASK, **options)
+    assert "differs" not in capsys.readouterr().err
+    train(scaled, tiny.table(), TASK, scale=2.0, **options)
+    assert "scale was 1.0 and is now 2.0" in capsys.readouterr().err
 
 
 def test_a_setting_becomes_an_axis_and_no_stored_lane_can_be_dropped(tmp_path, loaded):
