@@ -78,9 +78,12 @@ class StoredLane(NamedTuple):
 
     @property
     def settings_as_a_run(self) -> dict[str, Any]:
-        """Without the numbers that its method computes, if those were taken for another lane."""
-        is_probed = all(self.values[name] == x for name, x in self.batch.probed.items())
-        return self.settings | ({} if is_probed else {"method_code": [], "method_probe": []})
+        """Without the record of its method's code, if that was made with another lane's numbers."""
+        settings = self.settings
+        if any(self.values[name] != x for name, x in self.batch.probed.items()):
+            settings |= {"method_code": [], "method_probe": []}
+            del settings["method_source"]
+        return settings
 
     @property
     def values(self) -> dict[str, Any]:
