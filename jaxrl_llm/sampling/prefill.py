@@ -56,13 +56,11 @@ def next_row(slots: Slots, prompts: SplitPrompts, entries: int, length: int) -> 
     record the entries, and the row.
     """
     count = len(prompts.lengths)
-    chosen, entry = (
-        slots.stored + jnp.arange(entries),
-        nth_true(free_entries(slots, entries), entries),
-    )
-    lengths = prompts.lengths[jnp.minimum(chosen, count - 1)]
+    place = nth_true(slots.unstored[slots.order], entries)
+    chosen, entry = slots.order[place], nth_true(free_entries(slots, entries), entries)
+    lengths = prompts.lengths[chosen]
     ends = lengths.cumsum()
-    fits = (chosen < count) & (entry < entries) & (ends <= length)
+    fits = (place < count) & (entry < entries) & (ends <= length)
 
     columns = jnp.arange(length)
     which = jnp.minimum((ends <= columns[:, None]).sum(-1), entries - 1)
@@ -70,11 +68,7 @@ def next_row(slots: Slots, prompts: SplitPrompts, entries: int, length: int) -> 
     start = jnp.where(is_token, (ends - lengths)[which], columns)
     tokens = jnp.where(is_token, prompts.tokens[chosen[which], columns - start], 0)
     row = Row(tokens, Segments(start, start, start), jnp.where(is_token, entry[which], entries))
-    slots = slots._replace(
-        entry=with_rows(slots.entry, jnp.where(fits, chosen, count), entry),
-        stored=slots.stored + fits.sum(),
-    )
-    return slots, row
+    return slots._replace(entry=with_rows(slots.entry, jnp.where(fits, chosen, count), entry)), row
 
 
 class BegunRow(NamedTuple):

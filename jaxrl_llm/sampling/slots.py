@@ -1,8 +1,8 @@
 """Which response each slot is writing, and what has been written. All of it is for one device.
 
-Responses wait in a queue. A slot takes the next one as soon as its own has ended, provided that the
-next one's prompt is stored in the cache. A stored prompt occupies one of the cache's entries until
-its whole group has ended.
+A response waits if it has not ended and no slot holds it. A slot takes the next waiting one as soon
+as its own has ended, provided that the next one's prompt is stored in the cache. A stored prompt
+occupies one of the cache's entries until its whole group has ended.
 
 Shapes: P prompts, G responses to each, R = P G responses, T tokens, K slots, E entries, and W rows
 in a decoding step.
@@ -55,13 +55,11 @@ class Slots(NamedTuple):
     ended: Array  # [R]: whether it is over, by finishing or by reaching the length limit
     turn_start: Array  # [R]: the position after the last appended token
     matched: Array  # [R]: its state in the stop strings' matcher
-    queue: Array  # [R]: the responses in the order in which they get slots, padded with R
     response: Array  # [K]: the response that the slot is writing, or FREE
     position: Array  # [K]: the place in that response of the token that the next step gives
     paused: Array  # [K]: whether the slot's response is waiting for `append` or `end`
-    entry: Array  # [P]: the prompt's entry in the cache, once it has been stored
-    started: Array  # how many responses have been given a slot
-    stored: Array  # how many prompts have been given an entry
+    entry: Array  # [P]: the prompt's entry in the cache, or FREE until it has been stored
+    order: Array  # [P]: the groups, in the order in which they get entries and slots
     pauses: Array  # how many times a response has paused
 
     @classmethod
@@ -71,15 +69,14 @@ class Slots(NamedTuple):
         slot = jnp.zeros(room.slots, jnp.int32)
         top = no_top(grid.shape, keep_top, jnp)
         written = Begun(jnp.int32(grid), grid > 0, grid, grid, each, each > 0, top)
-        by_response = each > 0, each, each, jnp.arange(count, dtype=jnp.int32)
-        by_slot = slot + FREE, slot, slot > 0
-        return cls(*written, *by_response, *by_slot, each[:prompts], zero, zero, zero)
+        by_response, by_slot = (each > 0, each, each), (slot + FREE, slot, slot > 0)
+        by_group = each[:prompts] + FREE, jnp.arange(prompts, dtype=jnp.int32)
+        return cls(*written, *by_response, *by_slot, *by_group, zero)
 
     def with_begun(self, begun: Begun, matched: Array) -> "Slots":
-        """Continue from the tokens in `begun`. A response that has ended is not queued."""
+        """Continue from the tokens in `begun`. A response that has ended gets no slot."""
         ended = begun.finished | (begun.length == self.tokens.shape[1])
-        queue = nth_true(~ended, len(ended))
-        more = {"ended": ended, "turn_start": begun.length, "matched": matched, "queue": queue}
+        more = {"ended": ended, "turn_start": begun.length, "matched": matched}
         return self._replace(**begun._replace(top=begun.top or self.top)._asdict(), **more)
 
     @property
@@ -101,6 +98,39 @@ class Slots(NamedTuple):
         """`[P]`: whether all the responses to each prompt have ended."""
         return self.ended.reshape(-1, self.group).all(-1)
 
+    @property
+    def unstored(self) -> Array:
+        """`[P]`: the prompts that have yet to be read into the cache."""
+        return (self.entry == FREE) & ~self.ended_groups
+
+    @property
+    def queue(self) -> Array:
+        """`[R]`: all the responses, in the order in which they get slots."""
+        return (self.order[:, None] * self.group + jnp.arange(self.group)).ravel()
+
+    def of_responses(self, chosen: Array) -> Array:
+        """`[R]`: whether each response is in one of the `chosen` `[K]` slots."""
+        held = jnp.where(chosen, self.response, len(self.ended))
+        return with_rows(jnp.zeros_like(self.ended), held, True)
+
+
+def renewed(slots: Slots, groups: Array, rank: Array) -> Slots:
+    """Blank the `groups` `[P]`, which have ended, so that new prompts can take their places.
+
+    All the groups then get their slots in the order of `rank` `[P]`, lowest first.
+    """
+    length, is_new = slots.tokens.shape[1], jnp.repeat(groups, slots.group)
+    keep_top = slots.top["top_logp"].shape[-1] if slots.top else 0
+    blank = Slots.empty(len(groups), Room(0, 0, 0, length, slots.group), keep_top)
+    cleared = {
+        name: jax.tree.map(
+            lambda x, y: jnp.where(is_new, x.T, y.T).T, getattr(blank, name), getattr(slots, name)
+        )
+        for name in (*Begun._fields, "ended", "turn_start", "matched")
+    }
+    entry, order = jnp.where(groups, FREE, slots.entry), jnp.int32(jnp.argsort(rank))
+    return slots._replace(**cleared, entry=entry, order=order)
+
 
 def nth_true(flags: Array, count: int) -> Array:
     """The indices of the first `count` true `flags`, padded with `len(flags)` if too few."""
@@ -109,13 +139,12 @@ def nth_true(flags: Array, count: int) -> Array:
 
 def free_entries(slots: Slots, entries: int) -> Array:
     """`[E]`: the cache entries that are free, because no unfinished group's prompt is in them."""
-    needed = (jnp.arange(len(slots.entry)) < slots.stored) & ~slots.ended_groups
-    return ~((slots.entry == jnp.arange(entries)[:, None]) & needed).any(-1)
+    return ~((slots.entry == jnp.arange(entries)[:, None]) & ~slots.ended_groups).any(-1)
 
 
 def can_store(slots: Slots, entries: int) -> Array:
     """Whether a prompt is waiting to be stored and an entry is free for it."""
-    return (slots.stored < len(slots.entry)) & free_entries(slots, entries).any()
+    return slots.unstored.any() & free_entries(slots, entries).any()
 
 
 def wants_prompts(slots: Slots, entries: int) -> Array:
@@ -126,13 +155,13 @@ def wants_prompts(slots: Slots, entries: int) -> Array:
 def refill(slots: Slots) -> Slots:
     """Give each free slot the next response whose prompt is stored."""
     free = slots.response == FREE
-    places = slots.started + free.cumsum() - 1
-    offered = slots.queue.at[places].get(mode="fill", fill_value=len(slots.queue))
-    takes = free & (offered < slots.stored * slots.group)
+    is_stored = jnp.repeat(slots.entry != FREE, slots.group)
+    is_ready = (is_stored & ~slots.ended & ~slots.of_responses(~free))[slots.queue]
+    place = (is_ready.cumsum() < free.cumsum()[:, None]).sum(-1)
+    takes = free & (place < len(is_ready))
     return slots._replace(
-        response=jnp.where(takes, offered, slots.response),
+        response=jnp.where(takes, slots.queue[place], slots.response),
         position=jnp.where(takes, 0, slots.position),
-        started=slots.started + takes.sum(),
     )
 
 
@@ -189,8 +218,7 @@ def record(slots: Slots, drawn: NewTokens, pause: bool, turn_length: int | None 
 
 def paused_responses(slots: Slots) -> Array:
     """`[R]`: whether each response is paused."""
-    waiting = jnp.where(slots.paused, slots.response, len(slots.ended))
-    return jnp.zeros_like(slots.ended).at[waiting].set(True, mode="drop")
+    return slots.of_responses(slots.paused)
 
 
 def append(slots: Slots, tokens: Array, counts: Array) -> Slots:
