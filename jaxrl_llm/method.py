@@ -31,10 +31,13 @@ _SWITCHES = (
     *("teacher_is_reference", "score_centring", "truncated_softmax"),
 )
 _FROM_ZERO = ("lag", "carry", "keep_top")
-COUNTS = ("prompts", "group", "minibatches", "epochs", "sampling_rounds", *_FROM_ZERO)
+COUNTS = (
+    *("prompts", "group", "minibatches", "epochs", "sampling_rounds"),
+    *(*_FROM_ZERO, "max_staleness"),
+)
 SETTINGS = (
     *(*_NOT_NEGATIVE, *_POSITIVE, *_BELOW_ONE, *COUNTS, *_SWITCHES),
-    *("optimizer", "curriculum", "collect", "teacher_sees"),
+    *("optimizer", "curriculum", "collect", "teacher_sees", "keep_cache"),
 )
 """The fields of `Method` that can be set by name on any method."""
 
@@ -85,7 +88,14 @@ class Method:
         lag: Each rollout is sampled with the weights from this many steps before the step that
             trains on it. Rewards and tools can then run while the devices work.
         carry: The number of groups to sample in addition to `prompts`. Once `prompts` groups have
-            ended, the step trains on those, and the others are carried over to the next step.
+            ended, the step trains on those, and the others are carried over to the next step. It
+            may be larger than `prompts`.
+        max_staleness: With `carry`, a group is trained on at most this many steps after the step
+            that took its prompt, even if a step must wait for it. None means 4 more than twice
+            `carry / prompts`, rounded up.
+        keep_cache: With `carry`, whether unfinished responses keep their keys and values through
+            the update, and in checkpoints. If not, each step reads them again with its new weights.
+            None keeps them on a CPU only.
         importance_cap: With `lag` or `carry`, some tokens were sampled by earlier weights. To
             correct for that, the loss is weighted by `losses.truncated_importance(importance_cap)`,
             with `old_logp` computed by the trainer, as it is with `rescore`. There is no such
@@ -151,6 +161,8 @@ class Method:
     sampling_rounds: int = 1
     lag: int = 0
     carry: int = 0
+    max_staleness: int | None = None
+    keep_cache: bool | None = None
     importance_cap: Number | None = 2.0
     score_centring: bool = False
     truncated_softmax: bool = False
@@ -221,8 +233,9 @@ class Method:
         )
         for name in COUNTS:
             count, least = getattr(self, name), 0 if name in _FROM_ZERO else 1
+            is_unset = name == "max_staleness" and count is None
             require(
-                isinstance(count, int | np.integer) and count >= least,
+                is_unset or (isinstance(count, int | np.integer) and count >= least),
                 f"{name} must be a whole number from {least}, not {count!r}.",
             )
         require(
@@ -235,7 +248,15 @@ class Method:
             "collect waits for the responses that it samples, so none can be carried over. Remove "
             "carry, or use lag.",
         )
-        require(self.carry <= self.prompts, f"carry must be at most prompts, {self.prompts}.")
+        require(
+            self.max_staleness is None or self.max_staleness * self.prompts >= self.carry,
+            f"With carry={self.carry} and {self.prompts} prompts in a step, groups wait "
+            f"{self.carry / self.prompts:g} steps on average. Raise max_staleness or lower carry.",
+        )
+        require(
+            isinstance(self.keep_cache, bool | None),
+            f"keep_cache must be true or false, not {self.keep_cache!r}.",
+        )
         for name in SETTINGS:
             value = getattr(self, name)
             if isinstance(value, int | float):

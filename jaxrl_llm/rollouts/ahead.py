@@ -21,6 +21,7 @@ from jaxrl_llm.rollouts.source import Logs
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.rollouts.updating import Learnt, Updater
 from jaxrl_llm.step import lag, metrics
+from jaxrl_llm.step.carry import Unfinished
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
@@ -61,7 +62,7 @@ class Ahead:
         def sample_next(this: Round) -> None:
             position = ahead.position + method.prompts
             later = update().state._replace(step=ahead.step + 1, position=position)
-            self._early = collector.sample(later._replace(carried=this.carried), 0)
+            self._early = collector.sample(this.unfinished.within(later), 0)
 
         if collector.is_apart:
             # The weights are sent first, or their copying would wait for the update.
@@ -104,6 +105,6 @@ class Ahead:
         return oldest, state._replace(step=step, position=position)
 
     def _push(self, state: State, collected: Collected) -> tuple[State, metrics.Metrics]:
-        compiler = self.updater.compiler
+        compiler, state = self.updater.compiler, Unfinished().within(state)
         state, sampled = compiler("_push", _pushed, state, collected.experience, donate=True)
-        return self.updater.with_carried(state, collected.carried), sampled
+        return self.updater.with_carried(state, collected.unfinished), sampled

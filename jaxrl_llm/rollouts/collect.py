@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm import hosts
@@ -30,10 +31,10 @@ from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.sampling.engine import Draw, Engine, Meanwhile, Place
 from jaxrl_llm.sampling.generate import Sampler
 from jaxrl_llm.step import carry, order, responding
-from jaxrl_llm.step.carry import Carried
+from jaxrl_llm.step.carry import Carried, Lineup, Places, Unfinished
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.requests import Answer, EngineCall, Lookup, ResponseRequest
-from jaxrl_llm.step.responding import groups_to_end, written
+from jaxrl_llm.step.responding import written
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
 from jaxrl_llm.tasks.columns import TextColumns
@@ -48,7 +49,7 @@ class Round(NamedTuple):
     """One round of responses, not yet graded. Only dynamic sampling takes several in a step."""
 
     sampled: Sampled
-    carried: Carried | None = None  # the unfinished groups, which go on in the next round
+    unfinished: Unfinished = Unfinished()  # what is carried over to the next round
 
 
 class Collected(NamedTuple):
@@ -57,7 +58,7 @@ class Collected(NamedTuple):
     experience: Experience
     metrics: dict[str, Any]
     logs: Logs
-    carried: Carried | None
+    unfinished: Unfinished
 
 
 @dataclasses.dataclass
@@ -140,7 +141,7 @@ class Collector:
             else:
                 rewards.begin(attempt, np.ones((*is_full.shape, *setup.needs.shape), bool))
                 new = first or self.sample(state, attempt, self._meanwhile(now))
-                state = state._replace(carried=_unless_full(is_full, state.carried, new.carried))
+                state = self._unless_full(is_full, state, new.unfinished)
                 graded = now.graded(new.sampled)
                 experience = selected(
                     self.compiler, self.data, graded, experience, new.sampled.metrics
@@ -158,7 +159,7 @@ class Collector:
             self._grading_is_slow = max(hosts.gather(rewards.seconds)) > slow
         shown = experience.rollout, experience.kept, first_graded if setup.needs.pairs else None
         logs = of_each_lane(state.step.shape, partial(self._logs, rewards), *shown)
-        return Collected(experience, rewards.metrics(), logs, state.carried)
+        return Collected(experience, rewards.metrics(), logs, Unfinished.of(state))
 
     def _logs(
         self, rewards: StepRewards, lane: Place, trained: Rollout, kept: Any, whole: Rollout | None
@@ -181,21 +182,51 @@ class Collector:
         """Choose a round's prompts and sample their responses. `player.respond` has the rest."""
         setup, ids = self.compiler.setup, chosen_rows(self.compiler, state, attempt)
         draw = self._draw(state, attempt, setup.needs.responses)
+        if setup.method.carry:
+            return self._carry_on(state, draw, ids)
+        prompts = self.prompts(ids, padding.is_free(self.data))
+        options = {"meanwhile": meanwhile, "when_idle": when_idle}
+        return Round(self._respond(state, attempt, draw, prompts, **options))
 
-        def respond(draw: Draw, ids: np.ndarray, **options: Any) -> Sampled:
-            prompts = self.prompts(ids, padding.is_free(self.data))
-            return self._respond(state, attempt, draw, prompts, **options)
-
-        if (carried := state.carried) is None:
-            return Round(respond(draw, ids, meanwhile=meanwhile, when_idle=when_idle))
-
-        # The carried groups go on beside the new ones, until as many have ended as a step takes.
+    def _carry_on(self, state: State, draw: Draw, ids: np.ndarray) -> Round:
+        """Sample the rows `ids` beside the carried groups, until as many groups have ended."""
+        carried, places = state.carried, state.places
         if isinstance(carried.ids, jax.Array):  # in a sweep, other hosts hold some of them
-            carried = jax.device_get(self.compiler("_the carried groups", _same, carried))
-        wanted, both = ids.shape[-1], np.concatenate([carried.ids, ids], -1)
-        sampled = respond(draw.replace(enough=wanted), both, begun=carry.begun(carried, wanted))
-        ended, carried = carry.split(sampled.rollout, wanted)
-        return Round(sampled._replace(rollout=ended), carried)
+            found = self.compiler("_the carried groups", _same, (carried, places))
+            carried, places = jax.device_get(found)
+        lineup = Lineup.of(self.compiler.setup, carried, places, ids)
+        prompts = self.data.prompts(lineup.prompt_ids(self.data.size), self.data.longest)
+        draw = draw.replace(window=lineup.window(), packs_begun=state.sampler is None)
+        earlier = lineup.begun() if state.sampler is None else state.sampler
+        rollout, used, now = self.engine.carry_on(self._name(draw, prompts), draw, prompts, earlier)
+        ended, ages, rest = lineup.split(rollout)
+        staleness = {"staleness": ages.mean(-1, np.float32), "staleness_max": ages.max(-1)}
+        kept = now if self._keeps_cache else None
+        return Round(Sampled(ended, used | staleness, {}), rest._replace(sampler=kept))
+
+    def nothing_carried(self, state: State) -> Unfinished:
+        """What a run starts to carry: the next prompts, with no tokens yet."""
+        setup, ids = self.compiler.setup, _first_carried_rows(self.compiler, state)
+        blank = Unfinished(Carried.blank(setup, ids), Places.first(ids.shape))
+        if not self._keeps_cache:
+            return blank
+        any_rows = np.zeros((*state.step.shape, setup.method.prompts), np.int32)
+        lineup = Lineup.of(setup, blank.carried, blank.places, any_rows)
+        prompts = self.data.prompts(lineup.prompt_ids(self.data.size), self.data.longest)
+        draw = self._draw(state, 0, setup.needs.responses)
+        now = self.engine.started(self._name(draw, prompts), draw, prompts, lineup.begun())
+        return blank._replace(sampler=now)
+
+    @property
+    def _keeps_cache(self) -> bool:
+        setup = self.compiler.setup
+        return carry.keeps_cache(setup.method, setup.sizes) and not self.is_apart
+
+    def _unless_full(self, is_full: np.ndarray, state: State, after: Unfinished) -> State:
+        """`state` with what is carried `after` a round. A lane that was full keeps what it had."""
+        if after.carried is not None and is_full.any():
+            after = self.compiler("_what is carried", _either, is_full, Unfinished.of(state), after)
+        return after.within(state)
 
     def _own_round(self, now: _Grading, earlier: Experience | None) -> Experience:
         """A round that the method's `collect` makes. `replaying.py` explains the loop."""
@@ -232,7 +263,7 @@ class Collector:
             sampled = Sampled(jax.device_get(scored), {}, {})
         else:
             draw = self._draw(now.state, now.attempt, call.group)
-            draw = draw.replace(call=call, enough=groups_to_end(prompts, call))
+            draw = draw.replace(call=call)
             options = {"begun": begun, "meanwhile": self._meanwhile(now)}
             sampled = self._respond(now.state, now.attempt, draw, prompts, **options)
             sampled = now.with_same_openings(data, sampled, wanted)
@@ -251,12 +282,16 @@ class Collector:
     def _respond(
         self, state: State, attempt: int, draw: Draw, prompts: Prompts, **options: Any
     ) -> Sampled:
-        name, seeds = "the sampler", partial(self._seeds, state, attempt)
+        name, seeds = self._name(draw, prompts), partial(self._seeds, state, attempt)
+        return player.respond(self.engine, name, draw, self.data, prompts, seeds, **options)
+
+    def _name(self, draw: Draw, prompts: Prompts) -> str:
+        name = "the sampler"
         if self.compiler.setup.method.collect:
             name += f" of {prompts.ids.shape[-1]} groups of {draw.group}"
         elif not self.data.task.has_episodes:  # whose prompts are not known until they start
             name += f" for prompts of {prompts.tokens.shape[-1]} tokens"
-        return player.respond(self.engine, name, draw, self.data, prompts, seeds, **options)
+        return name
 
     def prompts(self, ids: np.ndarray, widest: bool) -> Prompts:
         """If the method reads `thinking`, each of these rows comes again with an empty trace."""
@@ -293,12 +328,25 @@ class Collector:
 
 def chosen_rows(compiler: RunCompiler, state: State, attempt: int) -> np.ndarray:
     """The rows `[..., P]` of a round's prompts: by the curriculum, or next in shuffled epochs."""
+    return _rows_after(compiler, state, attempt, compiler.setup.method.carry)
+
+
+def _first_carried_rows(compiler: RunCompiler, state: State) -> np.ndarray:
+    """The C rows before those of the first round, or a curriculum's next after a step's own."""
+    method = compiler.setup.method
+    first = method.sampling_rounds if method.curriculum else 0
+    rounds = range(first, first + order.rounds_to_fill(compiler.setup))
+    rows = np.concatenate([_rows_after(compiler, state, x, skipped=0) for x in rounds], -1)
+    return rows[..., : method.carry]
+
+
+def _rows_after(compiler: RunCompiler, state: State, attempt: int, skipped: int) -> np.ndarray:
     setup = compiler.setup
     if setup.method.curriculum:
         attempts = np.full(state.step.shape, attempt, np.int32)
         return np.asarray(compiler("_curriculum", order.next_on_device, state, attempts))
     state = jax.device_get(State(None, None, None, state.seed, state.step, state.position))
-    starts = order.position(setup, state, attempt) + setup.method.carry
+    starts = order.position(setup, state, attempt) + skipped
     lanes = zip(np.ravel(state.seed).tolist(), np.ravel(starts).tolist(), strict=True)
     return np.asarray(stacked([order.next_on_host(setup, *x) for x in lanes], state.step.shape))
 
@@ -334,11 +382,6 @@ def _same(setup: Setup, arrays: Any) -> Any:
     return arrays
 
 
-def _unless_full(
-    is_full: np.ndarray, before: Carried | None, after: Carried | None
-) -> Carried | None:
-    """The groups that are carried `after` a round, or in a lane that was full, those `before`."""
-    if before is None or not is_full.any():
-        return after
-    kept: Carried = jax.tree.map(lambda x, y: np.where(is_full, x.T, y.T).T, before, after)
-    return kept
+def _either(setup: Setup, is_first: Any, first: Unfinished, second: Unfinished) -> Unfinished:
+    chosen: Unfinished = jax.tree.map(partial(jnp.where, is_first), first, second)
+    return chosen

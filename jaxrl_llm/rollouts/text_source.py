@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_llm import hosts
 from jaxrl_llm.episodes.data import EpisodeData
 from jaxrl_llm.episodes.resources import ON_MAIN_THREAD
 from jaxrl_llm.rewards import maths
@@ -18,13 +17,12 @@ from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.rollouts import held_out, padding, replaying
 from jaxrl_llm.rollouts.ahead import Ahead
 from jaxrl_llm.rollouts.collect import Collector
-from jaxrl_llm.rollouts.source import RolloutSource, Segment, stacked
+from jaxrl_llm.rollouts.source import RolloutSource, Segment
 from jaxrl_llm.rollouts.step_rewards import places_rewards
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.rollouts.updating import Updater
 from jaxrl_llm.sampling.engine import Engine
-from jaxrl_llm.step import lag, order
-from jaxrl_llm.step.carry import Carried
+from jaxrl_llm.step import lag
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.requests import blank
 from jaxrl_llm.step.sizes import Sizes
@@ -65,10 +63,12 @@ class TextSource(RolloutSource):
             if self.setup.method.lag:
                 state, metrics, logs = self._ahead.step(state, watch)
             else:
-                experience, of_host, logs, carried = self._collector.collect(state, watch)
+                experience, of_host, logs, unfinished = self._collector.collect(state, watch)
+                # The cache from before the step was kept in case that state had to be saved.
+                jax.tree.map(lambda x: x.delete(), state.sampler)
                 learnt = self._updater.learn(state, experience, watch)
                 logs |= learnt.logs(int(np.max(learnt.state.step)))
-                state = self._updater.with_carried(learnt.state, carried)
+                state = self._updater.with_carried(learnt.state, unfinished)
                 metrics = jax.device_get(learnt.metrics) | of_host
         return Segment.of_one_step(state, metrics, logs, watch)
 
@@ -86,19 +86,14 @@ class TextSource(RolloutSource):
     def with_new_queues(self, state: State) -> State:
         method = self.setup.method
         self._ahead.forget()  # any responses of a sweep's earlier lanes
-        if method.carry:  # the next prompts
-            seeds, starts = (hosts.whole(x).ravel().tolist() for x in (state.seed, state.position))
-            places = zip(seeds, starts, strict=True)
-            ids = [order.next_on_host(self.setup, *x)[: method.carry] for x in places]
-            shape = self.setup.needs.responses, self.data.policy.max_new_tokens
-            blank = Carried.blank(stacked(ids, state.step.shape), *shape, self.setup.top_kept)
-            state = self._updater.with_carried(state, blank)
         if method.lag:
             example = jax.tree.map(
                 lambda x: np.zeros((*state.step.shape, *x.shape), x.dtype),
                 self.collected or self.example(),
             )
             state = self.compiler("_room", lag.with_room, state, example, donate=True)
+        if method.carry:
+            state = self._updater.with_carried(state, self._collector.nothing_carried(state))
         return state
 
     def sample_apart(self, sizes: Sizes) -> None:

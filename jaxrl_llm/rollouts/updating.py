@@ -13,7 +13,7 @@ from jaxrl_llm.rollouts.samples import advantage_lines
 from jaxrl_llm.rollouts.source import Logs, of_each_lane
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.step import learner
-from jaxrl_llm.step.carry import Carried
+from jaxrl_llm.step.carry import Unfinished
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.state import State
@@ -54,6 +54,7 @@ class Updater:
         Without a watch this does not wait for the devices, and `state` stays usable.
         """
         setup, metrics = self.compiler.setup, dict[str, Any]()
+        state = Unfinished().within(state)  # which `with_carried` replaces anyway
         is_stored = bool(setup.method.variables and setup.needs.inputs & {"tokens", "rollout"})
         rollout = padding.for_update(self.data, experience.rollout, keeps_length=is_stored)
         experience = experience._replace(rollout=rollout)
@@ -82,13 +83,14 @@ class Updater:
             return privileged.before(prompts)
         return privileged.prompts(np.asarray(prompts.ids), padding.is_free(self.data))
 
-    def with_carried(self, state: State, carried: Carried | None) -> State:
-        """The state with any groups that are carried over to the next step."""
-        if carried is None:
+    def with_carried(self, state: State, unfinished: Unfinished) -> State:
+        """The state with any groups that are carried over to the next step, all on the devices."""
+        if unfinished.carried is None:
             return state
-        after: State = self.compiler("_carry", _with_carried, state, carried, donate=True)
-        return after
+        given = Unfinished().within(state), unfinished._replace(sampler=None)
+        after: State = self.compiler("_carry", _with_carried, *given, donate=True)
+        return after._replace(sampler=unfinished.sampler)
 
 
-def _with_carried(setup: Setup, state: State, carried: Carried) -> State:
-    return state._replace(carried=carried)
+def _with_carried(setup: Setup, state: State, unfinished: Unfinished) -> State:
+    return unfinished.within(state)

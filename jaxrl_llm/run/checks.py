@@ -112,6 +112,8 @@ def try_group(group: LaneGroup, objectives: int, num_prompts: int, own: OwnInput
 def _check_sampling(method: Method, task: TextTask | DeviceTask) -> None:
     """Refuse ways of getting responses that do not go together."""
     require(method.lag <= MAX_LAG, f"lag must be at most {MAX_LAG:,}.")
+    most = min(MAX_PROMPTS, MAX_RESPONSES // method.group)
+    require(method.carry <= most, f"carry must be at most {most:,}.")
     if isinstance(task, DeviceTask):
         require(not method.carry, "carry needs a text task, whose responses differ in length.")
         return
@@ -135,11 +137,6 @@ def _check_sampling(method: Method, task: TextTask | DeviceTask) -> None:
         "carry cannot keep an unfinished episode, since a checkpoint cannot hold its environment. "
         "Use lag, or bound the episodes with max_turns and max_turn_tokens.",
     )
-    require(
-        not (method.carry and "thinking" in Needs.of(method).inputs),
-        f"{method.name} samples each prompt with and without a trace, and carry would part the "
-        "two. Remove carry.",
-    )
 
 
 def check_sampler_devices(count: int | None, method: Method, task: TextTask | DeviceTask) -> None:
@@ -147,6 +144,10 @@ def check_sampler_devices(count: int | None, method: Method, task: TextTask | De
         count is None or (method.lag and isinstance(task, TextTask)),
         "sampler_devices needs a text task and a lag (--set lag=1). Without one, the two sets of "
         "devices would only wait for each other.",
+    )
+    require(
+        count is None or not (method.carry and method.keep_cache),
+        "A checkpoint cannot hold the cache of devices that only sample. Remove keep_cache.",
     )
     training_devices(count)
 

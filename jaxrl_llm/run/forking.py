@@ -42,8 +42,10 @@ _PARTS = {
     "gradients": "the running mean of the terms' gradients",
     "pending": "the batches that were sampled ahead",
     "carried": "the groups that were carried over",
+    "places": "those groups' ages",
+    "sampler": "those groups' cache",
 }
-_QUEUES = ("pending", "carried")
+_QUEUES, _OF_CARRIED = ("pending", "carried"), ("places", "sampler")
 
 
 def has_own_state(out: AnyPath) -> bool:
@@ -176,7 +178,7 @@ class Fork:
         }
         has_new_queues = any(name in parts and name not in kept for name in _QUEUES)
         if has_new_queues:
-            kept = {name: x for name, x in kept.items() if name not in _QUEUES}
+            kept = {name: x for name, x in kept.items() if name not in (*_QUEUES, *_OF_CARRIED)}
 
         replaced = {name: x for name, x in _by_name(blank).items() if name in kept}
         places = jax.tree.map(lambda x: x.sharding, replaced)
@@ -186,6 +188,9 @@ class Fork:
             found = jax.tree.map(lambda x, place: _in_each_lane(x, lanes, place), found, places)
         state = blank._replace(**_nested(_by_name(blank) | found))
         state = migrations.state_today(before, state)
+        if "sampler" not in kept:  # so the carried responses are read again
+            jax.tree.map(lambda x: x.delete(), state.sampler)
+            state = state._replace(sampler=None)
 
         progress.once(f"Going on from step {self.step} of {self.name}.")
         unused = [x for x in _stored_parts(saved) if x not in parts and x != "seed"]
@@ -258,7 +263,9 @@ def _still_applies(name: str, part: Any, before: Mapping[str, Any], now: Mapping
     if name == "optimizer":
         return bool(before.get("optimizer") == now.get("optimizer"))
     if name in _QUEUES:
-        return not identity.scores_differ(before, now)
+        return before.get("group") == now.get("group") and not identity.scores_differ(before, now)
+    if name in _OF_CARRIED:
+        return bool(before.get("prompts") == now.get("prompts"))
     is_variable = name.startswith("own/") and name != f"own/{REFERENCE}"
     has_axes = any(x.shape for x in jax.tree.leaves(part))
     is_by_prompt = name in ("memory", "reference") or (is_variable and has_axes)

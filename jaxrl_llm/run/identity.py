@@ -24,6 +24,8 @@ def describe(method: Method) -> dict[str, Any]:
     fields = {name: getattr(method, name) for name in SETTINGS}
     if not is_stale(method):  # it does nothing then, and earlier folders lack it
         del fields["importance_cap"]
+    if not method.carry:
+        del fields["max_staleness"], fields["keep_cache"]
     if method.critic:
         fields |= {
             "privileged": method.critic.privileged,

@@ -20,6 +20,10 @@ from jaxrl_llm.storage.best import best_step
 from jaxrl_llm.storage.paths import AnyPath
 
 _KEEPING = ("keep_checkpoints", "keep_best")
+_NO_CACHE = (
+    "The checkpoint has no cache for this mesh and these slots, so the responses that it carries "
+    "over are read again."
+)
 _LOOSE_PARTS = 64
 
 
@@ -154,14 +158,20 @@ class Record:
         if self.saved_step:
             from jaxrl_llm.storage.checkpoints import Saved
 
-            target = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), blank
-            )
-            jax.tree.map(lambda x: x.delete(), blank)  # or memory would hold the state twice
-            # A part that this method does not have is left out: an older checkpoint lacks its key.
-            parts = {name: x for name, x in target._asdict().items() if x is not None}
             saved = Saved(self.path / "checkpoints", self.saved_step)
-            state = blank._replace(**saved.restore(parts))
+            if blank.sampler and not saved.holds(["sampler"], blank.sampler):
+                jax.tree.map(lambda x: x.delete(), blank.sampler)
+                blank = blank._replace(sampler=None)
+                self.progress.once(_NO_CACHE)
+            # A part that this method does not have is left out: an older checkpoint lacks its key.
+            parts = {name: x for name, x in blank._asdict().items() if x is not None}
+            if blank.places and "places" not in saved.names():  # as in format 1
+                del parts["places"]
+            target = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), parts
+            )
+            jax.tree.map(lambda x: x.delete(), parts)  # or memory would hold the state twice
+            state = blank._replace(**saved.restore(target))
         self.reopen_logs(self.path)
         return state
 

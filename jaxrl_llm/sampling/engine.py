@@ -24,6 +24,7 @@ from jaxrl_llm.hosts import stopping
 from jaxrl_llm.models import layout
 from jaxrl_llm.models.decoder import decodes_in_place
 from jaxrl_llm.rollout import Prompts, Rollout
+from jaxrl_llm.sampling.carrying import Window
 from jaxrl_llm.sampling.compiler import Compiler
 from jaxrl_llm.sampling.generate import Sampler, SamplerState, usage
 from jaxrl_llm.sampling.slots import Begun
@@ -52,14 +53,16 @@ class Draw(struct.PyTreeNode, kw_only=True):
     Attributes:
         group: The number of responses to each prompt.
         in_one_call: Whether the policy has a `sample` of its own, which cannot be cut into parts.
-        enough: For carrying over: stop once this many groups have ended.
+        window: For carrying over: which groups are new, and which must end.
+        packs_begun: With a `window`, whether begun responses must be read into the cache.
         pause: For episodes: a response that stops keeps its slot, and waits for an observation.
         turn_length: With `pause`, a response also waits after this many tokens in a row.
     """
 
     group: int = _static()
     in_one_call: bool = _static(default=False)
-    enough: int | None = _static(default=None)
+    window: Window | None = None
+    packs_begun: bool = _static(default=False)
     pause: bool = _static(default=False)
     turn_length: int | None = _static(default=None)
 
@@ -122,15 +125,36 @@ class Engine:
         decoding = _Decoding(self.compiler, name, draw, prompts, begun)
         if turns:
             self._take_turns(decoding, turns)
-        elif self._clock:
-            key = name, prompts.tokens.shape
-            if key not in self._paces:
-                self._paces[key] = _Pace.measured(decoding, self._clock)
-            _TimedParts(decoding, self._paces[key], self._clock).run(meanwhile)
         else:
-            decoding.part()
+            self._decode(decoding, meanwhile)
         rollout, _, used = decoding.report()
         return rollout, used
+
+    def carry_on(
+        self, name: str, draw: Draw, prompts: Prompts, earlier: Begun | SamplerState
+    ) -> tuple[Rollout, dict[str, Any], SamplerState]:
+        """As `sample`, for one round of a draw with a `window`, and with the state that it ends in.
+
+        `earlier` is the last round's state, which stays as it is, or else the tokens so far.
+        """
+        decoding = _Decoding(self.compiler, name, draw, prompts, earlier)
+        self._decode(decoding, None)
+        rollout, _, used = decoding.report()
+        return rollout, used, decoding.now
+
+    def started(self, name: str, draw: Draw, prompts: Prompts, begun: Begun) -> SamplerState:
+        """The sampler's state before it has read or drawn anything."""
+        return _Decoding(self.compiler, name, draw, prompts, begun).now
+
+    def _decode(self, decoding: "_Decoding", meanwhile: Meanwhile | None) -> None:
+        """Decode single responses until the draw needs no more."""
+        if not self._clock:
+            decoding.part()
+            return
+        key = decoding.name, decoding.prompts.tokens.shape
+        if key not in self._paces:
+            self._paces[key] = _Pace.measured(decoding, self._clock)
+        _TimedParts(decoding, self._paces[key], self._clock).run(meanwhile)
 
     def _take_turns(self, decoding: "_Decoding", turns: Turns) -> None:
         """Alternate between decoding and handing in observations, until every episode is over.
@@ -199,14 +223,20 @@ class _Decoding:
     """One batch under way on the devices."""
 
     def __init__(
-        self, compiler: Compiler[Any], name: str, draw: Draw, prompts: Prompts, begun: Begun | None
+        self,
+        compiler: Compiler[Any],
+        name: str,
+        draw: Draw,
+        prompts: Prompts,
+        begun: Begun | SamplerState | None,
     ) -> None:
         self._compiler, self.name, self._args, self._begun = compiler, name, (draw, prompts), begun
+        self.prompts = prompts
         *self._lanes, self.groups = prompts.ids.shape
         # Episodes have many parts, so they keep the weights in their layout for decoding. A sweep's
         # lanes would each keep a copy of any frozen weights, so they remake them.
         start = partial(_start, draw.pause and not self._lanes)
-        self._now = compiler(f"_the slots of {name}", start, begun, *self._args)
+        self.now = compiler(f"_the slots of {name}", start, begun, *self._args)
         self.has_work = True
         self.waiting: Any = None  # with `pause`, the result of `Sampler.waiting`
 
@@ -220,10 +250,10 @@ class _Decoding:
         limits = [x if x is None else np.full(self._lanes, x, np.int32) for x in (until, steps)]
         observations = None
         if given is not None:
-            assert self._begun is not None  # an episode begins with its opening, even an empty one
+            assert isinstance(self._begun, Begun)  # an episode has an opening, even an empty one
             observations = _Observations.of(self._begun.tokens.shape, given)
-        self._now, status = self._compiler(
-            self.name, _decode, self._now, observations, *limits, *self._args, donate=True
+        self.now, status = self._compiler(
+            self.name, _decode, self.now, observations, *limits, *self._args, donate=True
         )
         taken, has_work, self.waiting = jax.device_get(status)
         self.has_work = bool(has_work.any())
@@ -231,7 +261,7 @@ class _Decoding:
 
     def report(self) -> tuple[Rollout, np.ndarray, dict[str, Any]]:
         """The rollout so far, its ended groups and its usage, gathered from all the devices."""
-        found = self._compiler(f"_the rollout of {self.name}", _report, self._now, *self._args)
+        found = self._compiler(f"_the rollout of {self.name}", _report, self.now, *self._args)
         rollout, ended, used = jax.device_get(found)
         return rollout, ended, used
 
@@ -309,17 +339,22 @@ def beside(feed_devices: Callable[[], Any]) -> Iterator[None]:
 
 def _sampler(setup: Any, draw: Draw, prompts: Prompts) -> Sampler:
     sampler = draw.sampler(setup, prompts)
-    return dataclasses.replace(
-        sampler, enough=draw.enough, pause=draw.pause, turn_length=draw.turn_length
-    )
+    if draw.window:
+        return dataclasses.replace(
+            sampler, is_enough=draw.window.is_enough, packs_begun=draw.packs_begun
+        )
+    return dataclasses.replace(sampler, pause=draw.pause, turn_length=draw.turn_length)
 
 
 def _start(
-    keep_weights: bool, setup: Any, begun: Begun | None, draw: Draw, prompts: Prompts
+    keep_weights: bool, setup: Any, begun: Begun | SamplerState | None, draw: Draw, prompts: Prompts
 ) -> SamplerState:
     sampler = _sampler(setup, draw, prompts)
+    now = begun if isinstance(begun, SamplerState) else sampler.start(begun)
+    if draw.window:
+        now = draw.window.opened(sampler, now)
     keep_weights = keep_weights and not sampler.network.run(decodes_in_place)
-    return sampler.start(begun)._replace(unstacked=sampler.unstacked() if keep_weights else None)
+    return now._replace(unstacked=sampler.unstacked() if keep_weights else None)
 
 
 def _decode(

@@ -58,10 +58,11 @@ class SamplerState(NamedTuple):
 
 
 class _Status(NamedTuple):
-    """What the loops' conditions read. It is the same on every device and in every lane."""
+    """What the loops' conditions read. It is the same on every device, and mostly in every lane."""
 
     wants_prompts: Array  # whether a slot is idle until another prompt is read
-    can_store: Array  # whether a prompt is waiting and the cache has a free entry for it
+    lane_wants_prompts: Array  # whether that is so in this lane of a sweep
+    lane_can_store: Array  # whether a prompt of this lane is waiting, and has a free entry
     has_unread: Array  # whether a carried-over response has yet to be read into the cache
     running: Array  # the number of running slots on the busiest device
     is_early: Array | bool  # whether `advance` has reached neither of its limits
@@ -100,9 +101,10 @@ class Sampler:
             and reads all the prompts at the start.
         turn_length: With `pause`, a response also waits once it has drawn this many tokens in a
             row.
-        enough: For carrying over. Stop once this many groups have ended, and leave the others
-            unfinished. Tokens that are given to `start` are then read in packed rows, like prompts,
-            and not one at each decoding step.
+        packs_begun: Read the tokens that are given to `start` in packed rows, like prompts, and not
+            one at each decoding step.
+        is_enough: For carrying over. Sampling stops once this function of `ended_groups` is true,
+            and leaves the other groups unfinished.
     """
 
     network: Network
@@ -121,7 +123,8 @@ class Sampler:
     keep_top: int = 0
     pause: bool = False
     turn_length: int | None = None
-    enough: int | None = None
+    packs_begun: bool = False
+    is_enough: Callable[[Array], Array] | None = None
 
     def run(self) -> SamplerState:
         """Sample from start to finish."""
@@ -141,6 +144,18 @@ class Sampler:
         caches = layout.by_prompt(caches, None, "tensor")
         usage = jnp.zeros((self._devices, 4), jnp.float32)
         return SamplerState(layout.by_prompt(mine), caches, usage, jnp.int32(0))
+
+    def renewed(self, now: SamplerState, groups: Array, rank: Array) -> SamplerState:
+        """Start the ended `groups` `[P]` anew with this sampler's prompts. The others go on.
+
+        Groups get their slots in the order of `rank` `[P]`. The steps and the usage start from 0.
+        """
+        is_real = jnp.arange(self._devices * self._prompts_each) < len(groups)
+        is_real = is_real.reshape(self._devices, -1)
+        groups, rank = self._by_device(groups) & is_real, self._by_device(rank)
+        mine = jax.vmap(slots.renewed)(now.slots, groups, rank)
+        mine = mine._replace(ended=mine.ended | ~jnp.repeat(is_real, self.group, 1))
+        return now._replace(slots=layout.by_prompt(mine), usage=0 * now.usage, steps=0 * now.steps)
 
     def unstacked(self) -> Unstacked:
         """The network's weights in their layout for decoding."""
@@ -186,12 +201,15 @@ class Sampler:
             return status.is_early & (status.wants_prompts | (status.running > 0))
 
         def read_and_decode(now: SamplerState) -> SamplerState:
-            read = partial(self._read_prompts, prompts)
             # Read prompts only when a slot is waiting for one. Which prompts share a packed row,
             # and so their rounding, then does not depend on when `advance` was interrupted.
-            wanted = self._status(now).wants_prompts
-            now = jax.lax.while_loop(lambda x: wanted & self._status(x).can_store, read, now)
-            if self.enough:
+            # Nor does it depend on a sweep's other lanes, since a cache may outlast the weights.
+            wanted = self._status(now).lane_wants_prompts
+            read = partial(self._read_prompts, prompts, wanted)
+            now = jax.lax.while_loop(
+                lambda x: most_in_lanes(wanted & self._status(x).lane_can_store), read, now
+            )
+            if self.packs_begun:
                 read = partial(self._read_begun, prompts)
                 now = jax.lax.while_loop(lambda x: self._status(x).has_unread, read, now)
             for width, fewer in zip(widths, [*widths[1:], 0], strict=True):
@@ -231,8 +249,8 @@ class Sampler:
         return tokens, lengths, stopped
 
     def _is_short(self, now: SamplerState) -> Array | bool:
-        """Whether fewer than `enough` groups have ended. Without `enough` it is always true."""
-        return self.enough is None or self.ended_groups(now).sum() < self.enough
+        """Whether too few groups have ended for `is_enough`. Without that it is always true."""
+        return self.is_enough is None or ~self.is_enough(self.ended_groups(now))
 
     def _status(
         self, now: SamplerState, until: Array | None = None, last_step: Array | None = None
@@ -241,7 +259,7 @@ class Sampler:
             tests = (
                 test(mine, self._room.entries) for test in (slots.wants_prompts, slots.can_store)
             )
-            unread = mine.unread.any() if self.enough else False
+            unread = mine.unread.any() if self.packs_begun else False
             events = mine.ended_groups.sum() + mine.pauses
             return jnp.stack([*tests, unread, mine.running.sum(), events])
 
@@ -250,10 +268,13 @@ class Sampler:
         is_early = True if until is None else most_in_lanes(events.sum() < until)
         if last_step is not None:
             is_early &= most_in_lanes(now.steps < last_step)
-        wants, can, unread, running = (most_in_lanes(x * self._is_short(now)) for x in work)
-        return _Status(wants > 0, can > 0, unread > 0, running, is_early)
+        wants, can, unread, running = (x.max() * self._is_short(now) for x in work)
+        any_wants, unread, running = map(most_in_lanes, (wants, unread, running))
+        return _Status(any_wants > 0, wants > 0, can > 0, unread > 0, running, is_early)
 
-    def _read_prompts(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
+    def _read_prompts(
+        self, prompts: prefill.SplitPrompts, wanted: Array, now: SamplerState
+    ) -> SamplerState:
         """Prefill: run one packed row of waiting prompts, cache them and start their responses."""
         room, length = self._room, prefill.row_length(self._room, self.prefill_tokens)
         pack = partial(prefill.next_row, entries=room.entries, length=length)
@@ -261,6 +282,8 @@ class Sampler:
         stores = [kind.store for kind in self._kinds]
         places = row.entry, row.segments.positions
         caches = self._read(now.caches, row, room.prompt_length, stores, *places)
+        # A lane that wanted none has only written to room that stays free.
+        mine = jax.tree.map(partial(jnp.where, wanted), mine, now.slots)
         return now._replace(slots=jax.vmap(slots.refill)(mine), caches=caches)
 
     def _read_begun(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
@@ -302,7 +325,7 @@ class Sampler:
     ) -> SamplerState:
         """One decoding step: a token for each running slot, with `width` rows on a device."""
         rows, tokens, keys, greedy = jax.vmap(partial(self._rows, width))(now.slots, prompts, keys)
-        # A sweep's lane that has `enough` groups stands still while the other lanes finish.
+        # A sweep's lane that has enough groups stands still while the other lanes finish.
         rows = rows._replace(live=rows.live & self._is_short(now))
         plans = {
             kind: layout.on_each_row(

@@ -30,6 +30,11 @@ def position(setup: Setup, state: State, attempt: Any) -> Any:
     return state.position + attempt * setup.method.prompts
 
 
+def rounds_to_fill(setup: Setup) -> int:
+    """How many rounds' prompts it takes to make up the groups that a run starts to carry."""
+    return -(-setup.method.carry // setup.method.prompts)
+
+
 def _next(count: int, size: int, start: Any, shuffled: Callable[[Any], Any]) -> Any:
     """The next `count` prompts, from place `start` in the endless sequence of shuffled epochs.
 
@@ -99,7 +104,8 @@ def _from_each_source(
     at every step, which `_interleaved` does not allow. So each round lays P evenly spaced points
     over the shares (systematic sampling), and gives each source its due to within one prompt.
     """
-    count, rounds, sources = setup.method.prompts, setup.method.sampling_rounds, len(mixture.names)
+    count, sources = setup.method.prompts, len(mixture.names)
+    rounds = setup.method.sampling_rounds + rounds_to_fill(setup)
     source = jnp.where(is_wanted, mixture.source, sources)
     ranked = ranked[jnp.argsort(source[ranked], stable=True)]
     sizes = jnp.bincount(source, length=sources)

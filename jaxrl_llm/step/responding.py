@@ -17,7 +17,7 @@ from jaxrl_llm.policies.filters import filtered
 from jaxrl_llm.rollout import NO_TOKEN, Prompts, Rollout, until_first
 from jaxrl_llm.sampling.generate import Sampler, usage
 from jaxrl_llm.sampling.slots import Begun, no_top
-from jaxrl_llm.step import order
+from jaxrl_llm.step import carry, order
 from jaxrl_llm.step.inputs import scores_of
 from jaxrl_llm.step.requests import EngineCall, ResponseRequest
 from jaxrl_llm.step.rounds import Metrics
@@ -55,7 +55,6 @@ def sample(
     """
     if running.has_slots(setup.policy):
         slots = sampler(setup, state, prompts, attempt, call)
-        slots = dataclasses.replace(slots, enough=groups_to_end(prompts, call))
         done = slots.advance(slots.start(begun))
         return slots.rollout(done), usage(done)
 
@@ -73,11 +72,6 @@ def sample(
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn), {}
 
 
-def groups_to_end(prompts: Prompts, call: EngineCall | None) -> int | None:
-    """The sampler's `enough`. It is set for prefixes, which are then read in packed rows."""
-    return prompts.ids.shape[-1] if call and call.has_prefixes else None
-
-
 def sampler(
     setup: Setup, state: State, prompts: Prompts, attempt: Array, call: EngineCall | None = None
 ) -> Sampler:
@@ -87,11 +81,14 @@ def sampler(
     """
     policy, key, responses, greedy = _what_to_draw(setup, state, attempt, call)
     groups = setup.sizes.sample_batch
-    if call and setup.sizes.platform != "cpu":
-        groups = groups or setup.needs.prompts
+    if setup.sizes.platform != "cpu":
+        groups = groups or carry.groups_at_once(setup)
     slots = groups and groups * setup.needs.responses
     made = running.sampler(policy, prompts, key, responses, greedy, slots, setup.sizes.platform)
-    return dataclasses.replace(made, keep_top=setup.top_kept, sparse=bool(call and call.is_sparse))
+    sparse, has_prefixes = (call.is_sparse, call.has_prefixes) if call else (False, False)
+    return dataclasses.replace(
+        made, keep_top=setup.top_kept, sparse=sparse, packs_begun=has_prefixes
+    )
 
 
 def _sampling_policy(setup: Setup, state: State) -> Any:

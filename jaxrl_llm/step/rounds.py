@@ -19,6 +19,7 @@ NOT_AVERAGED: dict[str, Any] = {
     "missing_rewards": jnp.add,
     "length_min": jnp.minimum,
     "length_max": jnp.maximum,
+    "staleness_max": jnp.maximum,
     mixture.TOTALS: jnp.add,
 }
 _COUNTS = re.compile(r"sampled_responses|(collect/\d+/)responses")

@@ -59,6 +59,9 @@ class State(NamedTuple):
             `hooks.py` updates them.
         pending: With a lag, the graded batches that wait to be trained on. See `lag.py`.
         carried: The unfinished groups whose sampling continues in the next step. See `carry.py`.
+        places: Where those groups are in the sampler's batch, and how old they are.
+        sampler: The sampler's slots and caches, if those groups keep them. Without, the next step
+            reads their tokens again.
     """
 
     params: Any
@@ -73,6 +76,8 @@ class State(NamedTuple):
     own: Any = None
     pending: Any = None
     carried: Any = None
+    places: Any = None
+    sampler: Any = None
 
     def key(self, use: Use, index: Array | int) -> Array:
         """The random key for one `use` at one `index`, such as the step's number.

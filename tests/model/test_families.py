@@ -283,7 +283,7 @@ def test_a_begun_response_goes_on_as_if_it_had_never_stopped(mixed):
     whole = sampled(mixed, prompts, group=3, slots=9)
     lengths = np.minimum(whole.mask.sum(-1), [[0, 1, 9], [2, 7, 12], [1, 5, 6]])
     assert ((lengths > WINDOW.window) & (lengths < whole.mask.sum(-1))).any()
-    again = sampled(mixed, prompts, 3, 4, tiny.cut(whole, lengths), enough=3)
+    again = sampled(mixed, prompts, 3, 4, tiny.cut(whole, lengths), packs_begun=True)
     assert np.array_equal(again.tokens, whole.tokens)
     assert_close(again.logp, whole.logp, 1e-4)
 

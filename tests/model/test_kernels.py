@@ -262,7 +262,7 @@ def test_the_paged_kernels_sample_what_plain_attention_does_as_slots_refill(exac
     def sample(policy, begun=None):
         with jax.sharding.use_abstract_mesh(layout.make_mesh(mesh).abstract_mesh):
             sampler = running.sampler(policy, prompts, jax.random.key(0), 2, slots=3)
-            sampler = dataclasses.replace(sampler, enough=begun and 4)
+            sampler = dataclasses.replace(sampler, packs_begun=begun is not None)
             return sampler.rollout(sampler.advance(sampler.start(begun)))
 
     policy = jax.device_put(policy, layout.shardings(policy, layout.make_mesh(mesh)))

@@ -135,7 +135,7 @@ def test_begun_responses_go_on_as_if_they_had_never_stopped():
     prompts, key = random_prompts(2), jax.random.key(2)
     pairs = [chr(97 + i) + chr(97 + j) for i, j in np.ndindex(24, 24) if (i + j) % 9 == 0]
     matcher = Matcher.of(pairs, [bytes([97 + i]) for i in range(24)])
-    made = sampler(prompts, key, 7, matcher=matcher, enough=P)
+    made = sampler(prompts, key, 7, matcher=matcher, packs_begun=True)
     go_on = jax.jit(lambda begun: made.rollout(made.advance(made.start(begun))))
     whole = go_on(tiny.cut(made.rollout(made.start()), np.zeros((P, G), int)))
     lengths = whole.mask.sum(-1)

@@ -12,7 +12,7 @@ from tiny import assert_close
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import token_choice
-from jaxrl_llm.step import carry
+from jaxrl_llm.sampling.slots import no_top
 
 K, G = 5, 3
 # With a tensor axis, the first device has 256 of these tokens and the second has 44.
@@ -61,23 +61,15 @@ def test_the_kept_tokens_are_the_likeliest_under_the_logits_that_score_uses(mesh
     assert_close(drawn * rollout.mask, tiny.score(POLICY, rollout).logp)
 
 
-def test_carried_groups_keep_the_likeliest_tokens_of_their_earlier_positions():
-    made = sampler(enough=2)
-    sample = jax.jit(lambda begun: made.rollout(made.advance(made.start(begun))))
-    blank = carry.Carried.blank(np.arange(2), G, POLICY.max_new_tokens, K)
-    first = jax.device_get(sample(carry.begun(blank, 2)))
-    lengths = np.minimum(first.mask.sum(-1), 2)
-    begun = tiny.cut(first, lengths)
-    early = np.asarray(begun.mask)[..., None]
-    top = {k: np.where(early, x, blank.top[k][0]) for k, x in first.inputs.items()}
-    second = jax.device_get(sample(begun._replace(top=top)))
+def test_begun_responses_keep_the_likeliest_tokens_of_their_earlier_positions():
+    made = sampler(packs_begun=True)
+    first = jax.device_get(jax.jit(lambda: made.rollout(made.run()))())
+    begun = tiny.cut(first, np.minimum(first.mask.sum(-1), 2))
+    early, blank = np.asarray(begun.mask)[..., None], no_top(first.mask.shape, K)
+    begun = begun._replace(top={k: np.where(early, x, blank[k]) for k, x in first.inputs.items()})
+    second = jax.device_get(jax.jit(lambda: made.rollout(made.advance(made.start(begun))))())
     assert_likeliest(second)
     assert (second.mask.sum(-1) > 2).any()
-    taken, carried = carry.split(second, 2)
-    assert_likeliest(taken)
-    again = carry.begun(carried, 2).top["top_logp"]
-    assert np.array_equal(again[:2], second.inputs["top_logp"][carried.ids])
-    assert np.all(again[2:] == np.float32(-1e30))
 
 
 def test_equal_logits_and_more_tokens_than_a_device_has_do_not_depend_on_the_mesh():

@@ -20,10 +20,15 @@ from jaxrl_llm.storage.formats import saved_steps
 
 ROWS = [{"prompt": f"Question {i}" * (1 + i % 3), "number": i} for i in range(24)]
 QUIET = {"mesh": ONE, "progress": False}
+CARRYING = {"carry": 7, "sample_batch": 4, "max_staleness": 3}
 
 
 def low(completion_ids):
     return [sum(ids) / 261 / len(ids) for ids in completion_ids]
+
+
+def tied(completions):
+    return [0.0] * len(completions)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +41,7 @@ def run(policy, reward=low, **options):
     return train("rloo", policy, tasks.TextTask(ROWS, [reward]), **options)
 
 
-def watched(policy, **options):
+def watched(policy, reward=low, **options):
     """A run, each step's rollout, and the weights before each step."""
     seen, weights, learn = [], [policy], Updater.learn
 
@@ -45,7 +50,9 @@ def watched(policy, **options):
         return learn(updater, state, experience, watch)
 
     with mock.patch.object(Updater, "learn", note):
-        result = run(policy, callbacks=[lambda _, __, policy: weights.append(policy)], **options)
+        result = run(
+            policy, reward, callbacks=[lambda _, __, policy: weights.append(policy)], **options
+        )
     return result, seen, weights
 
 
@@ -135,7 +142,7 @@ def test_devices_that_only_sample_give_the_same_run(policy):
 
 
 def test_carried_tokens_keep_their_log_probs_and_no_prompt_is_lost(policy):
-    result, seen, weights = watched(policy, carry=3, sample_batch=4)
+    result, seen, weights = watched(policy, carry=3, sample_batch=4, keep_cache=False)
     mixed = 0
     for step, rollout in enumerate(seen):
         assert (rollout.finished | rollout.mask.all(-1)).all()
@@ -152,16 +159,62 @@ def test_carried_tokens_keep_their_log_probs_and_no_prompt_is_lost(policy):
     assert result.metrics["generated_tokens"].tolist() == [x.mask.sum() for x in seen]
 
 
+def waits(seen, carry):
+    """For each trained group, the steps since its prompt was taken from a first epoch."""
+    order = np.random.default_rng([0, 0]).permutation(len(ROWS)).tolist()
+    taken = [[max(order.index(i) - carry, 0) // 4 for i in x.prompts.ids] for x in seen]
+    return np.arange(len(seen))[:, None] - taken
+
+
+@pytest.mark.parametrize("mesh", [ONE, {"data": 2}], ids=str)
+def test_a_kept_cache_gives_each_token_its_own_context_in_full_slots(policy, mesh):
+    """The weights stay as they are. Two devices cannot share the window of 11 prompts equally."""
+    result, seen, _ = watched(policy, tied, mesh=mesh, **CARRYING)
+    for rollout in seen:
+        assert (rollout.finished | rollout.mask.all(-1)).all()
+        assert drawn_by([policy], rollout)[0][rollout.mask].all()
+    assert result.metrics["staleness"][-1] > 1
+    on_policy = run(policy, mesh=mesh, sample_batch=4).metrics["usage/slot_occupancy"]
+    assert result.metrics["usage/slot_occupancy"].mean() > on_policy.mean() + 0.3
+
+
+def test_a_step_waits_for_the_groups_that_would_grow_too_stale(policy):
+    longest = {}
+    for bound in (1, 3):
+        result, seen, _ = watched(policy, carry=3, sample_batch=4, max_staleness=bound)
+        assert result.metrics["staleness_max"].tolist() == waits(seen, 3).max(-1).tolist()
+        assert_close(result.metrics["staleness"], waits(seen, 3).mean(-1))
+        longest[bound] = waits(seen, 3).max()
+    assert longest[1] == 1 < longest[3] <= 3
+
+
+def test_a_checkpoint_for_other_slots_has_its_carried_responses_read_again(
+    policy, tmp_path, capsys
+):
+    run(policy, tied, out=tmp_path, steps=2, **CARRYING)
+    options = CARRYING | {"out": tmp_path, "sample_batch": 2, "progress": True}
+    result, seen, _ = watched(policy, tied, **options)
+    assert "are read again" in capsys.readouterr().err
+    assert result.metrics["staleness_max"][2] == 2
+    assert all(drawn_by([policy], x)[0][x.mask].all() for x in seen)
+
+
 def test_a_sweeps_lane_carries_over_as_its_own_run_does(policy):
-    options = {"steps": 3, "prompts": 4, "group": 3, "carry": 2, "lag": 1}
-    task = tasks.TextTask(ROWS, [low])
+    """The lanes need new prompts at different times, and different numbers of rounds."""
+
+    def rare(completion_ids):
+        return [float(ids[0] % 3 == 0) for ids in completion_ids]
+
+    options = {"steps": 4, "prompts": 4, "group": 3, "lag": 1, "sampling_rounds": 3} | CARRYING
+    task = tasks.TextTask(ROWS, [rare])
     runs = sweep("rloo", policy, task, grid={"lr": [3e-3]}, seeds=2, progress=False, **options)
-    alone = run(policy, seed=1, mesh={"data": 2}, **options)
-    for name in ("reward", "length", "grad_norm"):
+    assert runs.metrics["sampling_rounds"][0].std("seed").any()
+    alone = run(policy, rare, seed=1, **options)
+    for name in ("reward", "length", "grad_norm", "staleness", "kl_sampler"):
         assert_close(runs.metrics[name][0, 1], alone.metrics[name], 1e-4)
 
 
-@pytest.mark.parametrize("options", [{"lag": 2}, {"carry": 3, "sample_batch": 4}])
+@pytest.mark.parametrize("options", [{"lag": 2}, CARRYING])
 def test_a_failing_reward_loses_no_step_and_the_run_resumes_bit_for_bit(policy, tmp_path, options):
     whole, calls = run(policy, **options), itertools.count()
 
@@ -181,7 +234,10 @@ def test_a_failing_reward_loses_no_step_and_the_run_resumes_bit_for_bit(policy, 
 def test_settings_that_cannot_act_are_refused(policy):
     for message, options in {
         "lag must be a whole number from 0": {"lag": -1},
-        "carry must be at most prompts": {"carry": 5},
+        "wait 2.25 steps on average": {"carry": 9, "max_staleness": 2},
+        "max_staleness must be a whole number from 1": {"carry": 1, "max_staleness": 0},
+        "keep_cache must be true or false": {"carry": 1, "keep_cache": "yes"},
+        "Remove keep_cache": {"carry": 1, "keep_cache": True, "lag": 1, "sampler_devices": 4},
         "importance_cap must be above 0": {"importance_cap": 0},
         "needs a text task and a lag": {"sampler_devices": 1},
         "leaves none to train on": {"sampler_devices": 8, "lag": 1},
@@ -196,6 +252,7 @@ def test_settings_that_cannot_act_are_refused(policy):
 
 def test_score_centring_reads_each_tokens_own_sampler_and_resumes_exactly(policy, tmp_path):
     options = {"carry": 3, "lag": 1, "sample_batch": 4, "score_centring": True, "keep_top": 3}
+    options |= {"keep_cache": False}  # so that one step's weights explain each token
     whole, seen, weights = watched(policy, **options)
     logits_of, mixed = jax.jit(type(policy).token_logits), 0
     for rollout in seen:
