@@ -200,9 +200,10 @@ class Collector:
         earlier = lineup.begun() if state.sampler is None else state.sampler
         rollout, used, now = self.engine.carry_on(self._name(draw, prompts), draw, prompts, earlier)
         ended, ages, rest = lineup.split(rollout)
-        staleness = {"staleness": ages.mean(-1, np.float32), "staleness_max": ages.max(-1)}
+        used |= {"staleness": ages.mean(-1, np.float32), "staleness_max": ages.max(-1)}
+        used["carried_tokens"] = rest.carried.mask.sum((-3, -2, -1), np.int32)
         kept = now if self._keeps_cache else None
-        return Round(Sampled(ended, used | staleness, {}), rest._replace(sampler=kept))
+        return Round(Sampled(ended, used, {}), rest._replace(sampler=kept))
 
     def nothing_carried(self, state: State) -> Unfinished:
         """What a run starts to carry: the next prompts, with no tokens yet."""

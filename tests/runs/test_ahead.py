@@ -174,6 +174,7 @@ def test_a_kept_cache_gives_each_token_its_own_context_in_full_slots(policy, mes
         assert (rollout.finished | rollout.mask.all(-1)).all()
         assert drawn_by([policy], rollout)[0][rollout.mask].all()
     assert result.metrics["staleness"][-1] > 1
+    assert result.metrics["carried_tokens"].min() > 0
     on_policy = run(policy, mesh=mesh, sample_batch=4).metrics["usage/slot_occupancy"]
     assert result.metrics["usage/slot_occupancy"].mean() > on_policy.mean() + 0.3
 
