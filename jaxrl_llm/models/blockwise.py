@@ -40,10 +40,13 @@ class _Visits(NamedTuple):
 def _visits(segments: Segments, size: int, heads: int) -> _Visits:
     columns = jnp.arange(len(segments.start))
     first = jnp.arange(0, len(columns), size)  # column of each block
-    start, prompt_start, prompt_end = (x[:, None] for x in segments)
-    own = (start < first + size) & (first <= columns[:, None])
-    prompt = (prompt_start < first + size) & (first < prompt_end) & (prompt_start < prompt_end)
-    seen_so_far = (own | prompt).reshape(len(first), size, -1).any(1).cumsum(-1)
+    ranges = [(segments.start, columns + 1), *segments.shared]
+    overlaps = [
+        jnp.maximum(x[:, None], first) < jnp.minimum(y[:, None], first + size) for x, y in ranges
+    ]
+    seen_so_far = (
+        jnp.stack(overlaps).reshape(-1, len(first), size, len(first)).any((0, 2)).cumsum(-1)
+    )
     blocks = (seen_so_far[:, None] <= jnp.arange(len(first))[:, None]).sum(-1)
     count = seen_so_far[:, -1]
     segments, columns = jax.tree.map(

@@ -10,7 +10,8 @@ together, by solving a triangular system.
 
 Two states pass from one chunk to the next: the state after the chunk's last token, and the state at
 the end of the latest prompt. So a prompt is computed once, each of its responses starts from the
-prompt's state, and nothing passes from one response to another.
+prompt's state, and nothing passes from one response to another. If the prompts have a common start,
+the state at its end is a third.
 
 Letters in shapes:
     N: the tokens in the row
@@ -20,7 +21,7 @@ Letters in shapes:
     r: the value heads for each key head
     h: all the value heads, k times r
     d, e: the size of a key, and of a value
-    s, t: the two states that pass between chunks
+    s, t: the states that pass between chunks
 """
 
 from collections.abc import Sequence
@@ -86,7 +87,7 @@ class _Ancestry(NamedTuple):
     """Where the tokens of each chunk get their state from."""
 
     sees: Array  # [b, i, j]: whether token j is token i itself, or one of its ancestors
-    # [b, i, s]: whether token i continues from incoming state s. It continues from neither if it
+    # [b, i, s]: whether token i continues from incoming state s. It continues from none if it
     # has no ancestor before the chunk.
     origin: Array
     # [b, s, i]: whether outgoing state s is the state after token i. If no prompt ends in the
@@ -95,25 +96,24 @@ class _Ancestry(NamedTuple):
 
     @classmethod
     def of(cls, segments: Segments, size: int) -> "_Ancestry":
-        count = len(segments.start)
-        has_prompt = segments.prompt_start < segments.prompt_end
-        follows_prompt = has_prompt & (segments.prompt_end == jnp.arange(count))
-        forks = jnp.roll(follows_prompt, -1).reshape(-1, size)  # the last token of each prompt
-
-        columns = jnp.arange(count).reshape(-1, size)
-        own, first = Segments(*(x.reshape(-1, size) for x in segments)), columns[:, :1]
-        prompt_began = has_prompt.reshape(-1, size) & (own.prompt_start < first)
-        goes_on = (own.start < first) | (prompt_began & (own.prompt_end >= first))
-        latest_fork = jnp.where(forks, columns, -1).max(-1, keepdims=True)
-        return cls(
-            own.visible(columns, columns[:, None]),
-            jnp.stack([goes_on, prompt_began & ~goes_on], -1),
-            jnp.stack([columns == columns[:, -1:], columns == latest_fork], 1),
-        )
+        columns = jnp.arange(len(segments.start)).reshape(-1, size)
+        own: Segments = jax.tree.map(lambda x: x.reshape(-1, size), segments)
+        first = columns[:, :1]
+        goes_on = has_ancestor = own.start < first
+        forked, ends = [], [columns == columns[:, -1:]]
+        for start, end in own.shared:
+            is_nearest = (start < jnp.minimum(end, first)) & ~has_ancestor
+            goes_on |= is_nearest & (end >= first)
+            forked.append(is_nearest & (end < first))
+            has_ancestor |= is_nearest
+            is_last = jnp.roll((start < end) & (end == columns), -1)  # as the next token tells
+            ends.append(columns == jnp.where(is_last, columns, -1).max(-1, keepdims=True))
+        sees = own.visible(columns, columns[:, None])
+        return cls(sees, jnp.stack([goes_on, *forked], -1), jnp.stack(ends, 1))
 
 
 class _Chunk(NamedTuple):
-    """The parts of a chunk's computation that do not depend on the two incoming states."""
+    """The parts of a chunk's computation that do not depend on the incoming states."""
 
     q: Array  # [h, i, d]
     k: Array  # [h, i, d]
@@ -179,7 +179,8 @@ def _chunks(heads: Heads, ancestry: _Ancestry, precision: str) -> _Chunk:
     inverse = _inverse(strength[..., None] * overlaps)
     from_state = jnp.exp(total)[..., None, :] * rearrange(origin, "b i s -> b 1 s i")
     # A chunk in which no prompt ends passes the prompt's state on as it is.
-    unchanged = rearrange(1 - ends.sum(-1), "b s -> b 1 s 1") * jnp.eye(2, dtype=jnp.float32)
+    same = jnp.eye(ends.shape[1], dtype=jnp.float32)
+    unchanged = rearrange(1 - ends.sum(-1), "b s -> b 1 s 1") * same
     return _Chunk(
         *(for_each_value_head(q), for_each_value_head(k), v, from_state),
         solver=inverse * strength[..., None, :],
@@ -192,24 +193,24 @@ def _chunks(heads: Heads, ancestry: _Ancestry, precision: str) -> _Chunk:
 def _one_chunk(
     precision: str, states: list[Array], chunk: _Chunk
 ) -> tuple[list[Array], tuple[Array, Array]]:
-    """Advance the two `states`, each `[h, d, e]`, over one chunk.
+    """Advance the `states`, each `[h, d, e]`, over one chunk.
 
     Returns the outgoing states, and the outputs and corrections `[h, i, e]` of the chunk's tokens.
     """
     product = partial(jnp.matmul, precision=precision)
     # What each token's query and key read from the states before the chunk.
     asked, shares = jnp.concatenate([chunk.q, chunk.k], 1), jnp.tile(chunk.from_state, 2)
-    answers = [shares[:, s, :, None] * product(asked, states[s]) for s in range(2)]
-    recalled, predicted = jnp.split(answers[0] + answers[1], 2, 1)
+    answers = [shares[:, s, :, None] * product(asked, state) for s, state in enumerate(states)]
+    recalled, predicted = jnp.split(sum(answers[1:], answers[0]), 2, 1)
     corrections = product(chunk.solver, chunk.v - predicted)
     outputs = recalled + product(chunk.reads, corrections)
 
     def next_state(s: int) -> Array:
         keys = chunk.to_state[:, s, :, None] * chunk.k
-        kept = [chunk.kept[:, s, t, None, None] * states[t] for t in range(2)]
-        return kept[0] + kept[1] + product(keys.swapaxes(1, 2), corrections)
+        kept = [chunk.kept[:, s, t, None, None] * state for t, state in enumerate(states)]
+        return sum(kept[1:], kept[0]) + product(keys.swapaxes(1, 2), corrections)
 
-    return [next_state(0), next_state(1)], (outputs, corrections)
+    return [next_state(s) for s in range(len(states))], (outputs, corrections)
 
 
 def on_row(
@@ -228,7 +229,8 @@ def on_row(
     chunks = _chunks(Heads(*padded), _Ancestry.of(segments.padded(size), size), precision)
     key_heads, per_key = heads.decay.shape[1:]
     none = jnp.zeros((key_heads * per_key, layer.key_dim, layer.value_dim), jnp.float32)
-    _, results = jax.lax.scan(partial(_one_chunk, precision), [none, none], chunks)
+    states = [none] * (1 + len(segments.shared))
+    _, results = jax.lax.scan(partial(_one_chunk, precision), states, chunks)
     outputs, corrections = (
         rearrange(x, "b (k r) i e -> (b i) k r e", k=key_heads)[:length].astype(inputs.dtype)
         for x in results

@@ -257,7 +257,7 @@ class NetworkBytes:
 
         kinds = layer_kinds(self.policy.config)
         windows = {x.window for x in kinds if not isinstance(x, DeltaLayer)}
-        return sum(splash.mask_bytes(row, window) for window in windows)
+        return sum(splash.mask_bytes(row, window, has_common=True) for window in windows)
 
     def _states(self, row: int) -> int:
         """The last hidden states."""

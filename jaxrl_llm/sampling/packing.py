@@ -1,7 +1,8 @@
 """Pack a rollout's responses into rows of one length, with no padding between them.
 
 A row holds a prompt, then some of its responses, then the next prompt, and so on. A group that
-does not fit in one row has a copy of its prompt in each. A column is a position within a row.
+does not fit in one row has a copy of its prompt in each. The tokens that all the prompts begin
+with are stored once, at the start of each row. A column is a position within a row.
 
 `pack` decides where each response goes, and `Packing.take` then builds a few rows at a time. A
 prompt is stored without its last token, which is the first input of each of its responses.
@@ -18,6 +19,7 @@ from jaxrl_llm.models import layout
 from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.rollout import Prompts, Rollout, lengths_of
 from jaxrl_llm.sampling.prefill import SplitPrompts
+from jaxrl_llm.sampling.repeats import common_start
 
 _OPEN_ROWS = 16  # how many partly filled rows are kept as candidates for the next response
 
@@ -50,6 +52,13 @@ class PackedRows(NamedTuple):
         return wide[jnp.unravel_index(self.places, shape)].astype(values.dtype)
 
 
+class _Common(NamedTuple):
+    """The start that all the prompts share, which is the first `length` of these `tokens`."""
+
+    tokens: Array
+    length: Array
+
+
 class Packing(NamedTuple):
     """The row and the columns that each response of a rollout is packed into.
 
@@ -58,7 +67,8 @@ class Packing(NamedTuple):
     """
 
     rollout: Rollout
-    prompts: SplitPrompts
+    prompts: SplitPrompts  # without their common start
+    common: _Common | None
     response: Array  # the response's index in the flattened `[P, G]`
     length: Array
     row: Array  # -1 for a response with no token to train on
@@ -78,7 +88,8 @@ class Packing(NamedTuple):
     @property
     def tokens(self) -> Array:
         """The number of tokens in all the rows together, not counting padding."""
-        return jnp.where(self.row >= 0, self.start + self.length - self._begins, 0).sum()
+        own = jnp.where(self.row >= 0, self.start + self.length - self._begins, 0).sum()
+        return own + self.rows * self.common.length if self.common else own
 
     @property
     def most_targets(self) -> Array:
@@ -118,6 +129,15 @@ class Packing(NamedTuple):
             prompt_start,
             prompt_start + jnp.where(in_response, self.prompts.lengths[prompt], 0),
         )
+        if self.common:
+            is_used = (first + jnp.arange(count) < self.rows)[:, None]
+            in_common = is_used & (columns < self.common.length)
+            inputs = jnp.where(in_common, self.common.tokens[columns], inputs)
+            segments = segments._replace(
+                start=jnp.where(in_common, 0, segments.start),
+                common_start=jnp.zeros_like(start),
+                common_end=jnp.where(in_prompt | in_response, self.common.length, 0),
+            )
         return PackedRows(
             jnp.where(in_response, before, inputs),
             segments,
@@ -136,7 +156,9 @@ class _Open(NamedTuple):
     rows: Array  # how many rows have been opened so far
 
 
-def first_fit(prompt: Array, prompt_length: Array, length: Array, width: int) -> list[Array]:
+def first_fit(
+    prompt: Array, prompt_length: Array, length: Array, width: Array | int
+) -> list[Array]:
     """Place items, which are responses or whole groups, one by one into rows of `width` columns.
 
     The three arrays give each item's prompt, that prompt's length and its own length. An item goes
@@ -179,25 +201,32 @@ def pack(
 
     A row must have room for a prompt and one response. With `whole_groups`, a group is never split
     between rows, so a row must have room for a prompt and all its responses. With `others`,
-    each prompt gets the room of the longer of its two forms, and `Packing.after` chooses one.
+    each prompt gets the room of the longer of its two forms, and `Packing.after` chooses one. The
+    prompts are then stored whole, with no common start.
     """
     prompts, lengths = SplitPrompts.of(rollout.prompts), lengths_of(jnp.asarray(rollout.mask, bool))
-    if others is not None:
+    if others is None:
+        common = _Common(*common_start(prompts.tokens, prompts.lengths, lengths.any(-1)))
+        rest = jnp.roll(prompts.tokens, -common.length, 1)
+        prompts = SplitPrompts(rest, prompts.lengths - common.length, prompts.last)
+    else:
         longer = jnp.maximum(prompts.lengths, SplitPrompts.of(others).lengths)
-        prompts = prompts._replace(lengths=longer)
+        common, prompts = None, prompts._replace(lengths=longer)
+    taken = common.length if common else 0
     count, group = lengths.shape
     numbers = jnp.arange(count)
     members = jnp.argsort(-lengths, axis=-1)
     lengths = jnp.take_along_axis(lengths, members, -1)
     if whole_groups:
-        placed = first_fit(numbers, prompts.lengths, lengths.sum(-1), width)
+        placed = first_fit(numbers, prompts.lengths, lengths.sum(-1), width - taken)
         row, start, prompt_start = (jnp.repeat(x, group) for x in placed)
         start += (lengths.cumsum(-1) - lengths).ravel()
         row = jnp.where(lengths.ravel() > 0, row, -1)
     else:
         prompt = jnp.repeat(numbers, group)
         row, start, prompt_start = first_fit(
-            prompt, prompts.lengths[prompt], lengths.ravel(), width
+            prompt, prompts.lengths[prompt], lengths.ravel(), width - taken
         )
     response = (numbers[:, None] * group + members).ravel()
-    return Packing(rollout, prompts, response, lengths.ravel(), row, start, prompt_start)
+    places = row, taken + start, taken + prompt_start
+    return Packing(rollout, prompts, common, response, lengths.ravel(), *places)

@@ -196,6 +196,7 @@ class Objective:
             self.sizes,
             algebra.is_pairwise(self.loss) or self.sizes.whole_groups,
             teacher_prompts,
+            keep_repeats=whole is not None,
         )
         if recorded:
             outputs |= optax.tree.where(run, {name: outputs[name] for name in recorded}, recorded)

@@ -19,6 +19,7 @@ from jaxrl_llm.policies import Policy, running
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.sampling.network import Network
 from jaxrl_llm.sampling.packing import PackedRows, pack
+from jaxrl_llm.sampling.repeats import Repeats
 from jaxrl_llm.sampling.score import packed_scores, packed_states
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
@@ -60,6 +61,7 @@ class MicroBatch(NamedTuple):
             response has the same columns there as in `packed`.
         most_targets: No packed row of the whole batch has more tokens to train on. Every device
             knows this without asking the others.
+        repeats: If given, `packed` holds only one of the responses that repeat each other.
     """
 
     rollout: Rollout
@@ -68,6 +70,7 @@ class MicroBatch(NamedTuple):
     device_bytes: float | None = None
     informed: tuple[Rollout, PackedRows | None] | None = None
     most_targets: Array | None = None
+    repeats: Repeats | None = None
 
     @property
     def longest(self) -> int:
@@ -92,14 +95,20 @@ class MicroBatch(NamedTuple):
             scores: Scores = policy.score(self.rollout)
             return scores
         scores = packed_scores(self.network(policy), self.packed, self.longest)
-        return Scores(*(self.packed.to_grid(x, self.rollout.mask.shape) for x in scores))
+        return Scores(*map(self._to_grid, scores))
 
     def from_states(self, policy: Any, head: Callable[[Array], Array]) -> Array:
         """Apply `head` to the hidden state before each token, giving `[P, G, T]`, as for values."""
         if self.packed is None:
             return head(policy.states(self.rollout))
         values = head(packed_states(self.network(policy, headless=True), self.packed, self.longest))
-        return self.packed.to_grid(values, self.rollout.mask.shape)
+        return self._to_grid(values)
+
+    def _to_grid(self, values: Array) -> Array:
+        """Give each of these responses' tokens its entry of `values` `[rows, N]`, and others 0."""
+        assert self.packed is not None
+        grid = self.packed.to_grid(values, self.rollout.mask.shape)
+        return jnp.where(self.rollout.mask, self.repeats.spread(grid), 0) if self.repeats else grid
 
 
 def fold(
@@ -111,6 +120,7 @@ def fold(
     sizes: Sizes,
     whole_groups: bool = False,
     teacher_prompts: Prompts | None = None,
+    keep_repeats: bool = False,
 ) -> tuple[T, Outputs, Array | None]:
     """Call `total, outputs = function(total, micro_batch)` on each micro-batch in turn.
 
@@ -123,6 +133,8 @@ def fold(
         sizes: The size of a micro-batch, and the devices that share it.
         whole_groups: Keep the responses to a prompt in one micro-batch, as a loss on pairs needs.
         teacher_prompts: Other prompts, after which `function` also reads the responses.
+        keep_repeats: Pack identical responses separately, for a `function` that reads each
+            token's inputs at its column.
 
     Returns:
         The final total, the named outputs for the whole batch, and how full the packed rows were.
@@ -135,7 +147,9 @@ def fold(
         ), None
     rollout, devices = batch.rollout, sizes.data_shards
     width = sizes.row_length(_widest(rollout, teacher_prompts), rollout.mask.shape, whole_groups)
-    packing = pack(rollout, width, whole_groups, teacher_prompts)
+    repeats = None if keep_repeats or rollout.mask.shape[1] == 1 else Repeats.of(rollout)
+    distinct = rollout._replace(mask=repeats.merged(rollout.mask)) if repeats else rollout
+    packing = pack(distinct, width, whole_groups, teacher_prompts)
     most_targets = packing.most_targets
 
     def rows(i: Array) -> _Rows:
@@ -146,9 +160,11 @@ def fold(
 
     def add(carry: tuple[T, Outputs], both: _Rows) -> tuple[T, Outputs]:
         packed, informed = layout.by_prompt(both)
-        mask = packed.to_grid(jnp.ones_like(packed.places), rollout.mask.shape) > 0
+        held = packed.to_grid(jnp.ones_like(packed.places), rollout.mask.shape)
+        mask = jnp.logical_and(repeats.spread(held) if repeats else held, rollout.mask)
         part = MicroBatch(rollout._replace(mask=mask), batch.inputs, packed, sizes.device_bytes)
-        part = _informed(part, teacher_prompts, informed)._replace(most_targets=most_targets)
+        part = _informed(part, teacher_prompts, informed)
+        part = part._replace(most_targets=most_targets, repeats=repeats)
         total, outputs = function(carry[0], part)
         return total, {name: jnp.where(mask, outputs[name], x) for name, x in carry[1].items()}
 

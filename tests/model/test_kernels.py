@@ -69,9 +69,11 @@ def each(*names):
     return pytest.mark.parametrize("kernel", names, indirect=True)
 
 
-def random_rollout(seed, prompts, group, prompt_length, length):
+def random_rollout(seed, prompts, group, prompt_length, length, common=0):
+    """All the prompts begin with the same `common` tokens."""
     rng = np.random.default_rng(seed)
-    texts = [rng.integers(0, 24, n) for n in [1, *rng.integers(1, prompt_length, prompts - 1)]]
+    own = [1, *rng.integers(1, prompt_length - common, prompts - 1)]
+    texts = [[*np.arange(common) % 24, *rng.integers(0, 24, n)] for n in own]
     lengths = np.clip(rng.lognormal(np.log(length / 6), 1.5, (prompts, group)), 1, length)
     lengths[0, 0], lengths[1, 0] = 1, length
     mask = np.arange(length) < lengths.astype(int)[..., None]
@@ -147,7 +149,7 @@ def test_a_trial_finds_a_fault_that_shows_only_at_an_extreme(
 def test_splash_has_room_for_every_mask_that_a_row_needs():
     """Blocks of 4 stand for those of 512, in rows of the real packer and of the padded grid."""
     pack = jax.jit(lambda x: packing.pack(x, 256, False).take(0, 3, 256).segments)
-    rows = [pack(random_rollout(seed, 6, 4, 70, 180)) for seed in range(20)]
+    rows = [pack(random_rollout(seed, 6, 4, 70, 180, seed % 2 * seed)) for seed in range(40)]
     rows += [Segments.of_grid(np.arange(52) >= np.arange(52)[:, None], 6, 34)]
     columns, fullest = np.arange(256), 0
     for window in (None, 3, 9, 18):
@@ -158,7 +160,8 @@ def test_splash_has_room_for_every_mask_that_a_row_needs():
             wanted = 1 * blocks.any((2, 4)) + blocks.all((2, 4))
             assert np.array_equal(kinds(segments), wanted)
             needed = (wanted == splash.PARTLY).sum((1, 2)).max()
-            fullest = max(fullest, needed / splash.most_masks(256, 4, window))
+            has_common = np.any(segments.common_end)
+            fullest = max(fullest, needed / splash.most_masks(256, 4, window, has_common))
     assert 0.5 < fullest <= 1
     assert splash.mask_bytes(25_600) < 0.75 * 2**30
 
@@ -179,7 +182,8 @@ def test_attention_on_packed_rows_of_random_lengths_is_the_plain_kind(exactly, w
     kernel = exactly.make(Packed(SPARSE, 200, window), None)
     plain = partial(blockwise.attention, window=window)
     for seed in range(3):
-        rows = packing.pack(random_rollout(seed, 4, 3, 40, 160), 380, False).take(0, 2, 380)
+        rollout = random_rollout(seed, 4, 3, 40, 160, common=11 * seed)
+        rows = packing.pack(rollout, 380, False).take(0, 2, 380)
         for row in zip(*rows.segments, strict=True):
             row = rows.segments._make(row)
             assert_close(with_gradients(kernel, row), with_gradients(plain, row), 1e-4)

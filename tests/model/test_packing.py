@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import tiny
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from jaxrl_llm import (
     Method,
     Prompts,
     Rollout,
+    Scores,
     advantages,
     learner,
     losses,
@@ -24,7 +26,8 @@ from jaxrl_llm import (
     tasks,
     train,
 )
-from jaxrl_llm.models import blockwise
+from jaxrl_llm.models import blockwise, delta, layout
+from jaxrl_llm.models.architecture import AttentionLayer, DeltaLayer
 from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.rollouts.compiler import RunCompiler
@@ -47,15 +50,32 @@ class Padded(LanguageModel, kw_only=True):
         return super().score(rollout)
 
 
-def random_rollout(seed, policy=POLICY):
-    """With empty responses, holes and prompts of one token. The first group is tied."""
+def random_rollout(seed, policy=POLICY, repeats=False):
+    """With empty responses, holes and prompts of one token. The first group is tied.
+
+    With `repeats`, the prompts begin alike, and some are no more than that start. Many responses
+    are then copies of another, whole, cut short or with a different last token.
+    """
     rng = np.random.default_rng(seed)
     lengths = np.minimum(rng.lognormal(3, 1.5, (P, G, 1)), T).astype(int)
+    tokens, prompt_tokens = rng.integers(0, 24, (P, G, T)), rng.integers(0, 24, (P, S))
+    prompt_lengths = rng.choice([1, 2, 17, S], P)
+    if repeats:
+        common = rng.integers(0, 24, rng.integers(8, S - 2))
+        prompt_lengths = rng.choice([len(common) + 1, len(common) + 2, S], P)
+        for row, length in zip(prompt_tokens, prompt_lengths, strict=True):
+            row[-length:][: len(common)] = common
+        for p, g in np.ndindex(P, G):
+            other, kind = rng.integers(G), rng.choice(["whole", "other length", "other end"])
+            tokens[p, g] = tokens[p, other]
+            if kind != "other length":
+                lengths[p, g] = lengths[p, other]
+            if kind == "other end":
+                tokens[p, g, lengths[p, g] - 1] = rng.integers(0, 24)
     mask = (np.arange(T) < lengths) & (rng.random((P, G, T)) < 0.9)
-    prompt_mask = np.arange(S) >= S - rng.choice([1, 2, 17, S], (P, 1))
-    prompts = Prompts(np.arange(P), rng.integers(0, 24, (P, S)), prompt_mask)
+    prompts = Prompts(np.arange(P), prompt_tokens, np.arange(S) >= S - prompt_lengths[:, None])
     rewards = rng.random((P, G, 1), "f") * (np.arange(P) > 0)[:, None, None]
-    made = Rollout(prompts, rng.integers(0, 24, mask.shape), mask, None, mask[..., 0], rewards)
+    made = Rollout(prompts, tokens, mask, None, mask[..., 0], rewards)
     return jax.device_get(made._replace(**tiny.score(policy, made)._asdict()))
 
 
@@ -82,15 +102,60 @@ def test_a_packed_update_has_the_gradient_of_the_padded_one(method, micro_batch,
         return jax.device_get(((state.params, state.critic), metrics))
 
     @settings(max_examples=10)
-    @given(st.integers(0, 10**6))
-    def check(seed):
-        rollout = random_rollout(seed)
+    @given(st.integers(0, 10**6), st.booleans())
+    def check(seed, repeats):
+        rollout = random_rollout(seed, repeats=repeats)
         (got, logged), (wanted, plain) = (trained(x, rollout) for x in (packed, padded))
         assert plain["grad_norm"] > 1e-3
         assert_close(got, wanted, 1e-4)
         assert_close({name: logged[name] for name in plain}, plain, 2e-4)
 
     check()
+
+
+@pytest.mark.parametrize("mesh", [None, {"data": 2, "tensor": 2}], ids=["one device", "mesh"])
+def test_repeated_text_has_the_padded_gradient_in_every_kind_of_layer(mesh, monkeypatch):
+    """A delta layer and a sliding window, each with experts. Texts cross the chunks' edges."""
+    monkeypatch.setattr(delta, "CHUNK", 8)
+    pattern = DeltaLayer(2, 2, 4, 4, taps=4), AttentionLayer(CONFIG.rope, window=25)
+    config = dataclasses.replace(CONFIG, layers=2, pattern=pattern, experts=4, active_experts=2)
+    policy = tiny.language_model(config, 5, max_new_tokens=T)
+    policy.params["delta_layers"]["decay_log_rate"] -= 4  # so that an old state still matters
+    sizes = Sizes.on_devices(P, 2, mesh or tiny.ONE)
+
+    def total(params, part):
+        scores = part.scores(policy.replace(params=params))
+        return (jnp.stack(scores, -1) * part.inputs).sum(), scores._asdict()
+
+    @jax.jit
+    def packed(params, batch):
+        def add(sums, part):
+            grads, scores = jax.grad(total, has_aux=True)(params, part)
+            return optax.tree.add(sums, grads), scores
+
+        zeros = optax.tree.zeros_like(params)
+        with running.tracing(policy, sizes.mesh):
+            return micro_batches.fold(add, zeros, Scores._fields, policy, batch, sizes)[:2]
+
+    padded = jax.jit(jax.grad(total, has_aux=True))
+    placed = jax.device_put(policy.params, layout.shardings(policy.params, sizes.mesh))
+    for seed in range(12):
+        rollout = random_rollout(seed, repeats=True)
+        slopes = np.random.default_rng(seed).normal(size=(P, G, T, 2)).astype("f") / 10
+        wanted = padded(policy.params, micro_batches.MicroBatch(rollout, slopes))
+        assert_close(packed(placed, Batch(rollout, slopes)), wanted, 1e-4)
+
+
+def test_a_common_start_and_identical_responses_are_packed_once():
+    start = [*range(10)]
+    prompts = tiny.prompts([*start, 1, 2, 3], [*start, 2, 3], [5])  # the last has no response
+    tokens = np.array([[[1, 2, 3], [1, 2, 3], [1, 2, 4], [1, 2, 9]]] * 3)
+    mask = np.arange(3) < np.array([[3, 3, 3, 2], [1, 1, 1, 1], [0, 0, 0, 0]])[..., None]
+    batch = Batch(Rollout(prompts, tokens, mask, None, mask[..., 0]), None)
+    fill = jax.jit(
+        lambda: micro_batches.fold(lambda *_: (None, {}), None, [], POLICY, batch, Sizes())
+    )
+    assert fill()[2][0] == len(start) + (2 + 3 + 3) + (1 + 1)
 
 
 @pytest.mark.parametrize("whole_groups", [False, True])
@@ -103,9 +168,9 @@ def test_every_token_is_packed_once_after_its_own_text(whole_groups):
         packed = made.take(0, P * G, width)
         return packed, packed.segments.visible(*[jnp.arange(width)] * 2), made.tokens
 
-    @given(st.integers(0, 10**6))
-    def check(seed):
-        rollout = random_rollout(seed)
+    @given(st.integers(0, 10**6), st.booleans())
+    def check(seed, repeats):
+        rollout = random_rollout(seed, repeats=repeats)
         packed, visible, count = jax.device_get(rows(rollout))
         trained = packed.places < rollout.mask.size
         assert sorted(packed.places[trained]) == np.flatnonzero(rollout.mask).tolist()
@@ -133,10 +198,9 @@ def test_every_token_is_packed_once_after_its_own_text(whole_groups):
 def test_lognormal_lengths_fill_nine_tenths_of_the_micro_batches():
     rng = np.random.default_rng(0)
     mask = np.arange(1024) < rng.lognormal(5, 0.8, (16, 8, 1))
-    prompts = tiny.prompts(*([3] * n for n in rng.integers(20, 200, 16)))
-    rollout = Rollout(
-        prompts, np.int32(mask), mask, 0.0 * mask, mask[..., 0], rng.random((16, 8, 1))
-    )
+    prompts = tiny.prompts(*(rng.integers(0, 24, n) for n in rng.integers(20, 200, 16)))
+    tokens = rng.integers(0, 24, mask.shape)
+    rollout = Rollout(prompts, tokens, mask, 0.0 * mask, mask[..., 0], rng.random((16, 8, 1)))
     policy = POLICY.replace(max_new_tokens=1024)
     assert take_step(methods.rloo(), policy, rollout)[1]["usage/micro_batch_fill"] >= 0.9
 

@@ -1,9 +1,9 @@
 """Attention on one packed row through cuDNN's flash attention.
 
 cuDNN takes a batch of separate causal sequences with their lengths, and skips their padding. So
-each prompt is copied out of the row as one sequence, and each response as another, with its prompt
-before it. The sequences are sorted by length into batches of a few sizes, and loops run as many
-batches as the row needs.
+each prompt is copied out of the row as one sequence, and each response as another, with all that
+it sees before it. The sequences are sorted by length into batches of a few sizes, and loops run as
+many batches as the row needs.
 
 Letters in shapes: N columns of the row, b sequences, n positions in one, h heads, d head size.
 """
@@ -52,10 +52,10 @@ def _each_batch(
     """
     count = len(segments.start)
     columns = jnp.arange(count)
-    in_prompt = segments.prompt_end - segments.prompt_start
+    before = segments.positions  # at a sequence's own start, the tokens that it copies
     is_first = segments.start == columns
     next_first = jax.lax.cummin(jnp.append(jnp.where(is_first, columns, count)[1:], count), 0, True)
-    lengths = jnp.where(is_first, in_prompt + next_first - columns, 0)  # at a sequence's own start
+    lengths = jnp.where(is_first, before + next_first - columns, 0)
 
     def of_size(size: int, shorter: int, so_far: T) -> T:
         at_once = max(1, min(_BATCH_TOKENS, count) // size)
@@ -66,8 +66,8 @@ def _each_batch(
         def one(i: Array, so_far: T) -> T:
             first = jax.lax.dynamic_slice_in_dim(listed, i * at_once, at_once)[:, None]
             length, position = rows_or_zeros(lengths, first), jnp.arange(size)
-            t = position - in_prompt[first]
-            seen = jnp.where(t < 0, segments.prompt_start[first] + position, first + t)
+            t = position - before[first]
+            seen = jax.tree.map(lambda x: x[first], segments).column(t)
             seen = jnp.where(position < length, seen, count)
             batch = _Sequences(seen, jnp.where(t < 0, count, seen), jnp.maximum(length[:, 0], 1))
             return turn(so_far, batch)

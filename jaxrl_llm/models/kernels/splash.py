@@ -26,7 +26,7 @@ def _block_size(row: int) -> int:
     return 512 if row > 1024 else 128
 
 
-def most_masks(row: int, size: int, window: int | None) -> int:
+def most_masks(row: int, size: int, window: int | None, has_common: bool = False) -> int:
     """The most blocks that can be partly hidden, in a row where responses follow their prompt.
 
     With no window, a block of queries needs masks for its own block of keys, and for those in which
@@ -34,16 +34,18 @@ def most_masks(row: int, size: int, window: int | None) -> int:
     within one text. It needs a mask only once, where the last text that sees it ends.
 
     With a window, a block of queries sees only a window's worth of its text and of its prompt.
+
+    If the row `has_common` tokens at its start, add the block where they end, or a window of them.
     """
     blocks = -(-row // size)
-    each = 5 if window is None else 2 * (window // size + 2)
+    each = 5 + has_common if window is None else (2 + has_common) * (window // size + 2)
     return min(blocks * each, blocks * (blocks + 1) // 2)
 
 
-def mask_bytes(row: int, window: int | None = None) -> int:
+def mask_bytes(row: int, window: int | None = None, has_common: bool = False) -> int:
     """What a layer's masks take: a copy for each of the three kernels, at 4 bytes a score."""
     size = _block_size(row)
-    return 3 * 4 * most_masks(row, size, window) * size**2
+    return 3 * 4 * most_masks(row, size, window, has_common) * size**2
 
 
 def kinds_of_blocks(segments: Segments, size: int) -> Array:
@@ -54,7 +56,7 @@ def kinds_of_blocks(segments: Segments, size: int) -> Array:
     def inside(start: Array, end: Array) -> Array:
         return jnp.clip(end[:, None] - first, 0, size) - jnp.clip(start[:, None] - first, 0, size)
 
-    seen = inside(segments.start, columns + 1) + inside(segments.prompt_start, segments.prompt_end)
+    seen = inside(segments.start, columns + 1) + sum(inside(*x) for x in segments.shared)
     seen = seen.reshape(len(first), size, -1).sum(1)
     return jnp.select([seen == 0, seen == size**2], [HIDDEN, SEEN], PARTLY)
 
@@ -63,7 +65,8 @@ def _tables(segments: Segments, size: int, window: int | None) -> tuple[MaskInfo
     """For the kernels that go through the queries, and for the one that goes through the keys."""
     kinds = kinds_of_blocks(segments, size)
     needs_mask = (kinds == PARTLY).ravel()
-    so_far, room = needs_mask.cumsum(), most_masks(len(segments.start), size, window)
+    room = most_masks(len(segments.start), size, window, segments.common_end is not None)
+    so_far = needs_mask.cumsum()
     places = jnp.minimum((so_far <= jnp.arange(room)[:, None]).sum(-1), kinds.size - 1)
     queries, keys = (x[:, None] * size + jnp.arange(size) for x in jnp.divmod(places, len(kinds)))
     masks = jax.tree.map(lambda x: x[queries], segments).visible(queries, keys[:, None])

@@ -94,16 +94,18 @@ def _in_float32(function: Callable[..., Any], *inputs: Array) -> Any:
 
 
 def _packed_row(longest: int) -> Segments:
-    """Fillers, and two prompts with two responses each. The first text is the longest."""
+    """A common start, fillers, and two prompts with two responses each. The first is longest."""
+    common = longest // 7
+    longest -= common
     short, first = max(longest // 5, 1), max(longest // 3, 1)
     groups = [[1]] * 9 + [[first, longest - first, 1], [1, min(short, longest - 1), 2]] + [[1]] * 3
-    rows, column = [], 0
+    rows, column = [(0, 0, 0, 0, 0)] * common, common
     for prompt, *responses in groups:
         start = column
-        rows += [(start, start, start)] * prompt
+        rows += [(start, start, start, 0, common if responses else 0)] * prompt
         column += prompt
         for length in (min(x, longest - prompt) for x in responses):
-            rows += [(column, start, start + prompt)] * length
+            rows += [(column, start, start + prompt, 0, common)] * length
             column += length
     return Segments(*jnp.asarray(np.array(rows, np.int32).T))
 
