@@ -97,10 +97,9 @@ class Data(DataFlags, Prompting):
         policy = limits.fitted(policy, task, given=not default_rewards(task.rows))
         tokenizer, limit = policy.tokenizer, policy.longest_prompt
         assert tokenizer is not None
-        prompts = (
-            rendering.encode(task, x, tokenizer, rendering.thinks(x, thinking)) for x in task.rows
-        )
-        fits = [len(ids) <= limit for ids in prompts]
+        rows = task.rows
+        prompts = [rendering.piece(task, x, tokenizer, rendering.thinks(x, thinking)) for x in rows]
+        fits = [len(ids) <= limit for ids in rendering.encode(rows, prompts, tokenizer)]
         found = rendering.notes(task, table.rows, tokenizer, thinking)
         found += rendering.response_notes(task, table.rows, tokenizer)
         return table.keep(fits, f"a prompt too long for {limit} tokens"), found

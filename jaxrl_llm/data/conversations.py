@@ -128,7 +128,9 @@ def is_masked(turn: Mapping[str, Any]) -> bool:
     if _is_earlier.get():
         return any(flag(turn.get(name)) is False for name in _EARLIER_TRAINED)
     marks = {fold(str(name)): value for name, value in turn.items()}
-    return flag(marks.get("masked")) is True or any(flag(marks.get(x)) is False for x in _TRAINED)
+    if "masked" in marks and flag(marks["masked"]):
+        return True
+    return any(flag(value) is False for name, value in marks.items() if name in _TRAINED)
 
 
 def _from_sharegpt(turn: Mapping[str, Any]) -> Message:

@@ -1,5 +1,6 @@
 """What a row's other columns mean for the model, and which of them it never sees."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ ANSWERS = ("answer", "final_answer", "expected_answer", "ground_truth", "gold")
 RESPONSES = ("completion", *pairing.SIDES)
 UNSENT = "These columns hold something that is not sent to the model:"
 ID = re.compile(r"(?i)(.*_)?(id|idx|index|uu?id)|extra_info|unnamed: 0")
+_SENT = ("prompt", *RESPONSES, *(f"{side}_tool_calls" for side in RESPONSES))
 _LABELS = ("label", "kto_tag")
 _SWITCHES = ("enable_thinking", "thinking")
 _FOR_GRADING = frozenset(
@@ -23,9 +25,16 @@ _FOR_GRADING = frozenset(
 )
 
 
+@functools.lru_cache(maxsize=256)
+def _for_the_template(names: tuple[str, ...]) -> list[str]:
+    return [x for x in names if fold(str(x)) in (*_SWITCHES, "chat_template_kwargs", "tools")]
+
+
 def template_options(row: Row) -> dict[str, Any]:
     """What a row passes to the chat template: TRL's `tools` and `chat_template_kwargs`."""
-    given = {fold(str(name)): value for name, value in row.items()}
+    given = {fold(str(name)): row[name] for name in _for_the_template(tuple(row))}
+    if not given:
+        return {}
     options: dict[str, Any] = {}
     for name in _SWITCHES:
         if name in given and (thinks := flag(given[name])) is not None:
@@ -93,10 +102,12 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple | Mapping) and not value)
 
 
-def _is_used(name: str, value: Any, row: Row, sent: str) -> bool:
-    if _is_blank(value) or _is_setting(name, value, row):
+def _is_used(name: str, value: Any, row: Row) -> bool:
+    if _is_setting(name, value, row) or _is_blank(value):
         return True
-    pieces = list(texts(value))
+    if isinstance(value, str) and value is row.get("prompt"):
+        return True
+    pieces, sent = list(texts(value)), "\n".join(texts([row[x] for x in _SENT if x in row]))
     return (bool(pieces) and all(_is_within(x, sent) for x in pieces)) or _is_target(value, row)
 
 
@@ -107,12 +118,10 @@ def unsent(rows: Sequence[Row]) -> list[str]:
     also finds a column of which only a part was used.
     """
     names: dict[str, None] = {}
-    own = ("prompt", *RESPONSES, *(f"{side}_tool_calls" for side in RESPONSES))
     for row in rows:
-        others = [(k, x) for k, x in row.items() if k not in own and k not in BOOKKEEPING]
-        sent = "\n".join(texts([row.get(name) for name in own]))
+        others = [(k, x) for k, x in row.items() if k not in _SENT and k not in BOOKKEEPING]
         for name, value in (*others, *row.get(ORIGINAL, {}).items()):
-            if name not in names and not _is_used(str(name), value, row, sent):
+            if name not in names and not _is_used(str(name), value, row):
                 names[name] = None
     return list(names)
 

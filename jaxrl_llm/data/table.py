@@ -110,14 +110,15 @@ def merged_columns(table: Table) -> Collection[str]:
     return merged
 
 
-def _size(value: Any, seen: set[int]) -> int:
-    """Bytes in memory, with whatever the value holds that has not been `seen`."""
-    if id(value) in seen:
-        return 0
-    seen.add(id(value))
-    inner = [*value, *value.values()] if isinstance(value, dict) else value
-    held = sum(_size(x, seen) for x in inner) if isinstance(inner, list) else 0
-    return sys.getsizeof(value) + held
+def _size(row: dict[str, Any]) -> int:
+    """The row's bytes in memory. Whatever it holds in several places counts once."""
+    parts: list[Any] = [row]
+    for part in parts:  # which grows meanwhile
+        if isinstance(part, dict):
+            parts += [*part, *part.values()]
+        elif isinstance(part, list):
+            parts += part
+    return sum(map(sys.getsizeof, dict(zip(map(id, parts), parts, strict=True)).values()))
 
 
 def _original(record: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
@@ -225,7 +226,7 @@ class _Gathered:
                 raise _records.bad_row(opened.source, number, error) from None
             self.rows[key] = row | _original(saved, row) | {"_row": place} | origin
             added.append(self.rows[key])
-            self.size += _size(self.rows[key], set())
+            self.size += _size(self.rows[key])
             if len(self.rows) > _MAX_ROWS or self.size > _MAX_BYTES:
                 raise self._too_large(opened.source, number)
         opened.notes += layout.notes

@@ -78,7 +78,7 @@ class EpisodeData(Encoded):
         if environment is None:
             return self.tokens[id]
         row = {**self.rows[id % self.size], "prompt": environment.prompt}
-        ids = self._encode(row, self.thinks_in(id))
+        (ids,) = self._encode([row], [self.thinks_in(id)])
         require(
             len(ids) <= self.limit,
             f"With the environment's text, the prompt of row {row['_row']} has {len(ids)} tokens, "

@@ -12,8 +12,9 @@ import math
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -34,6 +35,8 @@ from jaxrl_llm.storage.paths import Place, at
 from jaxrl_llm.text import tokenizer_files
 from jaxrl_llm.text.tokenizer import Tokenizer
 
+Sources: TypeAlias = dict[str, list[tensors.Source]]
+"""For each parameter's path, the checkpoint's tensors that it holds in each layer."""
 SHARD_BYTES = 10**9
 _UNFINISHED = ".unfinished-export"
 _CONFIGS = ("config.json", peft.CONFIG)
@@ -62,12 +65,20 @@ class Adapters(NamedTuple):
         return found
 
 
+def _is_in_host_memory(x: Any) -> bool:
+    """Whether NumPy can read the array in float32 where it lies."""
+    is_plain = isinstance(x, jax.Array) and x.dtype == jnp.float32 and x.is_fully_addressable
+    return is_plain and [device.platform for device in x.devices()] == ["cpu"]
+
+
 def from_devices(params: Any) -> Reader:
     """A reader of parameters that are on devices. With several hosts, all of them must call it."""
     flat = flatten_dict(params, sep="/")
 
     def read(path: str) -> Iterator[np.ndarray]:
         x = flat[path]
+        if _is_in_host_memory(x):
+            x = frozen.on_host(x)  # whose layers are then views, and not copies
         for part in (x[i] for i in range(x.shape[0])) if stacks.is_stacked(path) else [x]:
             hosts.meet()  # wait for the first host, which may still be writing or may have failed
             yield frozen.on_host(part)
@@ -77,6 +88,15 @@ def from_devices(params: Any) -> Reader:
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    """Write a file of tensors that whoever may read any other new file here may read."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(arrays, path, _METADATA)  # which replaces it with a file for its owner alone
+    with contextlib.suppress(OSError):  # a mounted bucket has no modes to change
+        path.chmod(mode)
 
 
 def _source_config(source: Path) -> dict[str, Any]:
@@ -116,15 +136,13 @@ def _write_generation_config(folder: Path, source: Path, stop_ids: Sequence[int]
 
 
 def _tensors(
-    config: Config, read: Reader, adapters: Adapters | None
+    config: Config, sources: Sources, read: Reader, adapters: Adapters | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The model's tensors by their Hugging Face names, with any adapters merged into them."""
     pairs = adapters.by_module(config) if adapters else {}
     scale = adapters.alpha / lora.rank_of(adapters.params) if adapters else 0
-    for path, shape in flatten_dict(tensors.shapes(config), sep="/").items():
-        for source, joined in zip(
-            tensors.sources(config, path, shape.shape), read(path), strict=True
-        ):
+    for path, by_layer in sources.items():
+        for source, joined in zip(by_layer, read(path), strict=True):
             for name, x in source.split(joined).items():
                 if (module := name.removesuffix(".weight")) in pairs:
                     a, b = pairs[module]
@@ -133,15 +151,12 @@ def _tensors(
 
 
 def _write_weights(
-    output: Output, config: Config, named: Iterator[tuple[str, np.ndarray]], dtype: str
+    output: Output, sources: Sources, named: Iterator[tuple[str, np.ndarray]], dtype: str
 ) -> None:
     """Write the `named` tensors in shards, each as soon as it is full, to save memory."""
     kind, sizes = jnp.dtype(dtype), dict[str, int]()
-    for path, x in flatten_dict(tensors.shapes(config), sep="/").items():
-        for source in tensors.sources(config, path, x.shape):
-            sizes |= {
-                name: math.prod(shape) * kind.itemsize for name, shape in source.tensors.items()
-            }
+    for source in itertools.chain.from_iterable(sources.values()):
+        sizes |= {name: math.prod(shape) * kind.itemsize for name, shape in source.tensors.items()}
     shards = split_state_dict_into_shards_factory(
         sizes,
         get_storage_size=int,
@@ -153,7 +168,7 @@ def _write_weights(
         file = shards.tensor_to_filename[name]
         filling[file][name] = np.ascontiguousarray(x, kind)
         if len(filling[file]) == len(shards.filename_to_tensors[file]):
-            save_file(filling.pop(file), output.local / file, _METADATA)
+            _save(filling.pop(file), output.local / file)
             output.hand_over(file)
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
@@ -253,7 +268,9 @@ def write(
         named = _adapter_tensors(config, adapters, prefixes)
         last = peft.CONFIG, _adapter_config(config, adapters, prefixes)
     else:
-        named = _tensors(config, read, adapters)
+        shapes = flatten_dict(tensors.shapes(config), sep="/")
+        sources = {path: tensors.sources(config, path, x.shape) for path, x in shapes.items()}
+        named = _tensors(config, sources, read, adapters)
         last = "config.json", _config(source, config, dtype)
     with hosts.together(), _writing(out), contextlib.ExitStack() as stack:
         output = stack.enter_context(_target(out)) if hosts.is_first() else None
@@ -270,9 +287,9 @@ def write(
         _write_generation_config(output.local, source, stop_ids)
         if adapters_alone:
             arrays = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in named}
-            save_file(arrays, output.local / peft.WEIGHTS, _METADATA)
+            _save(arrays, output.local / peft.WEIGHTS)
         else:
-            _write_weights(output, config, named, dtype)
+            _write_weights(output, sources, named, dtype)
         output.upload()
         _write_json(output.local / last[0], last[1])
         output.upload()

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jaxrl_llm.data.cells import fold, printable
 from jaxrl_llm.data.known_columns import ANSWERS, RESPONSES, template_options
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.method import Method, inputs_read, own_inputs_read
-from jaxrl_llm.rewards.calling import BOOKKEEPING, row_columns
+from jaxrl_llm.rewards.calling import BOOKKEEPING, RAW, row_columns
 from jaxrl_llm.rollout import NO_TOKEN
 from jaxrl_llm.sampling.slots import Begun
 from jaxrl_llm.tasks.device import DeviceTask
@@ -22,6 +21,7 @@ from jaxrl_llm.tasks.text import Row, TextTask
 from jaxrl_llm.text import think_tags
 
 _ALWAYS_TEXT = (*ANSWERS, *RESPONSES, "solution")  # even if every cell is a number
+_OVERFLOW = 2.0**128 - 2.0**103  # from which float32 rounds to infinity
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -53,20 +53,28 @@ def of_rows(
     are known, a column that is not numeric is passed over in case it has one of them.
     """
     found = NamedColumns({}, {})
-    if not (named := own_inputs_read(method)):
-        return found
-    whole = [row_columns(row) for row in rows]
-    spellings = list(dict.fromkeys(key for row in whole for key in row))
-    for name in sorted(named):
-        keys = [name] if name in spellings else [x for x in spellings if fold(str(x)) == fold(name)]
-        if not keys:
+    for name in sorted(own_inputs_read(method)):
+        if (cells := _cells(rows, name)) is None:
             continue
-        cells = [next((row[key] for key in keys if key in row), None) for row in whole]
         if _is_text(name, cells, method):
             found.texts[name] = cells
         elif not (_may_be_attached(name, method, attached) and None in map(_number, cells)):
             found.numbers[name] = _as_numbers(name, cells, rows)
     return found
+
+
+def _cells(rows: Sequence[Row], name: str) -> list[Any] | None:
+    """A column's cells as a user's function gets them, or None if no row has the column."""
+    if name not in BOOKKEEPING:
+        cells = [x for row in rows if not row.get(RAW) and (x := row.get(name)) is not None]
+        if cells and len(cells) == len(rows):  # so the source's own columns change nothing
+            return cells
+    whole = [row_columns(row) for row in rows]
+    spellings = list(dict.fromkeys(key for row in whole for key in row))
+    keys = [name] if name in spellings else [x for x in spellings if fold(str(x)) == fold(name)]
+    if not keys:
+        return None
+    return [next((row[key] for key in keys if key in row), None) for row in whole]
 
 
 def _may_be_attached(name: str, method: Method, attached: Collection[str] | None) -> bool:
@@ -96,10 +104,10 @@ def names(task: TextTask | DeviceTask) -> str:
 
 def _number(cell: Any) -> float | bool | None:
     """The number that a cell holds or spells, or None if that is no finite number."""
-    if str(cell).strip().lower() in _SWITCHES:
-        return _SWITCHES[str(cell).strip().lower()]
+    if type(cell) not in (int, float) and (text := str(cell).strip().lower()) in _SWITCHES:
+        return _SWITCHES[text]
     try:
-        return float(cell) if math.isfinite(np.float32(float(cell))) else None
+        return number if abs(number := float(cell)) < _OVERFLOW else None
     except (TypeError, ValueError, OverflowError):
         return None
 

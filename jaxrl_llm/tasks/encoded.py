@@ -43,10 +43,10 @@ class Encoded:
         plain = isinstance(self.sent(rows[0]), str)
         self.has_traces = self.tokenizer.writes_traces and not plain
         self._must_think = empty_traces
-        encoded = [[self._encode(row, empty_traces or self.thinks(row)) for row in rows]]
+        encoded = [self._encode(rows, [empty_traces or self.thinks(row) for row in rows])]
         if empty_traces:
             self.require_traces()
-            encoded.append([self._encode(row, False) for row in rows])
+            encoded.append(self._encode(rows, [False] * len(rows)))
         lengths = np.max([[len(x) for x in each] for each in encoded], 0)
         fitting = np.flatnonzero(lengths <= self.limit).tolist()
         require(
@@ -94,9 +94,12 @@ class Encoded:
         """Whether the reply to the row must have a trace or must not, or None if that is open."""
         return thinking if self._must_think else None
 
-    def _encode(self, row: Row, thinking: bool) -> np.ndarray:
-        ids = rendering.encode(self.task, row, self.tokenizer, thinking, self.traced(row, thinking))
-        return np.array(ids, np.int32)
+    def _encode(self, rows: Sequence[Row], thinking: Sequence[bool]) -> list[np.ndarray]:
+        pieces = [
+            rendering.piece(self.task, row, self.tokenizer, thinks, self.traced(row, thinks))
+            for row, thinks in zip(rows, thinking, strict=True)
+        ]
+        return rendering.encode(rows, pieces, self.tokenizer)
 
     def require_traces(self) -> None:
         require(

@@ -1,8 +1,8 @@
 """Tokenise the responses in offline data: preference pairs, or single responses to imitate."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,16 @@ from jaxrl_llm.tasks import rendering
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.text import Row, TextTask, columns_of
 from jaxrl_llm.text import think_tags, turns
-from jaxrl_llm.text.tokenizer import is_prefilled
+from jaxrl_llm.text.tokenizer import Piece, is_prefilled
 
-Token: TypeAlias = tuple[int, bool]
-"""An id, and whether it is trained on."""
 _EARLIER = "_earlier"  # a row's entry for the messages between its prompt and its last reply
+
+
+class _Turn(NamedTuple):
+    """One of the assistant's turns in a response."""
+
+    piece: Piece
+    is_trained: bool
 
 
 def _from_first_reply(row: dict[str, Any]) -> dict[str, Any]:
@@ -62,12 +67,12 @@ class Given(Encoded):
             wanted = [_from_first_reply(row) for row in wanted]
         super().__init__(task, wanted, policy, total=len(rows))
         limit, self._must_think = policy.max_new_tokens, True  # where `thinks` says so
-        encoded = [self._responses_of(row) for row in self.rows]
+        encoded = [*self._responses_of(self.rows)]
         written = [i for i, x in enumerate(encoded) if x]
         require(written, f"Every response has {rendering.UNWRITTEN}. Use a model such as Qwen3.")
         room = [min(limit, self.policy.config.context - len(x)) for x in self.tokens]
         kept = [[x[:n] for x in sides] for sides, n in zip(encoded, room, strict=True)]
-        usable = [i for i in written if not paired or kept[i][0] != kept[i][1]]
+        usable = [i for i in written if not paired or not np.array_equal(*kept[i])]
         require(
             usable,
             f"The two sides of every pair are identical within max_new_tokens ({limit}). "
@@ -86,7 +91,7 @@ class Given(Encoded):
         }
         self.notes += [text.format(count) for text, count in counts.items() if count]
         self.rows, self.tokens = [self.rows[i] for i in usable], [self.tokens[i] for i in usable]
-        self._given = [[np.array(x, np.int32) for x in kept[i]] for i in usable]
+        self._given = [kept[i] for i in usable]
         self.longest = max(map(len, self.tokens))
         self.longest_response = max(len(x) for sides in self._given for x in sides)
         uncut = [max(map(len, encoded[i])) for i in usable]
@@ -133,47 +138,65 @@ class Given(Encoded):
             reply = self.tokenizer.empty_trace + reply
         return think_tags.with_opening(reply)
 
-    def _responses_of(self, row: Row) -> list[list[Token]]:
-        """Tokenise each of a row's responses, or return `[]` if the template cannot write one."""
-        sides = []
-        for side in self._sides:
-            last = {"role": "assistant", "content": row[side]}
-            last["tool_calls"] = row.get(f"{side}_tool_calls")
-            finished = row.get(f"{side}_finished") is not False
+    def _responses_of(self, rows: Sequence[Row]) -> Iterator[list[np.ndarray]]:
+        """Tokenise each row's responses. A row gets `[]` if the template cannot write one."""
+        written = [[self._turns_of(row, side) for side in self._sides] for row in rows]
+        ids = self.tokenizer.each_ids(x.piece for sides in written for own in sides for x in own)
+        for row, sides in zip(rows, written, strict=True):
             with rendering.naming(row):
-                sides.append(self._joined(row, [*row.get(_EARLIER, ()), last], finished))
-        return sides if all(sides) else []
+                joined = [self._joined(side, ids) for side in sides]
+            yield joined if all(map(len, joined)) else []
 
-    def _joined(self, row: Row, messages: list[Message], finished: bool) -> list[Token]:
-        """Tokenise the messages after a row's prompt, in the same way as an episode's turns."""
+    def _turns_of(self, row: Row, side: str) -> list[_Turn]:
+        last = {"role": "assistant", "content": row[side]}
+        last["tool_calls"] = row.get(f"{side}_tool_calls")
+        finished = row.get(f"{side}_finished") is not False
+        with rendering.naming(row):
+            return self._written(row, [*row.get(_EARLIER, ()), last], finished)
+
+    def _written(self, row: Row, messages: list[Message], finished: bool) -> list[_Turn]:
+        """The replies among the messages after a row's prompt. `[]` if one cannot be written."""
         tokenizer, prompt, options = self.tokenizer, self.sent(row), template_options(row)
         thinking = self.thinks(row)
         has_room = self.traced(row, thinking)
         start = tokenizer.text(prompt, thinking, options, has_room)
         asked = [] if isinstance(prompt, str) else list(prompt)
         whole = tokenizer.demands.with_ids([*asked, *messages])
-        tokens, ids, heard = list[Token](), list[int](), len(asked)
+        found, heard = list[_Turn](), len(asked)
         for i, message in enumerate(whole[len(asked) :], len(asked)):
             if message["role"] != "assistant":
                 continue
             reply = Reply.of(dict(message))
             if (text := rendering.response(prompt, reply.columns("it"), "it", tokenizer)) is None:
                 return []
-            if tokens:
+            if found:
                 has_room = self._have_room(row, [reply.text])
                 start = turns.text_between(
                     tokenizer, whole[heard:i], thinking, options, whole[:heard], has_room
                 )
-                tokens += [(id, False) for id in turns.ids_between(tokenizer, ids, start)]
-            if asked and (tokens or not is_prefilled(asked)):  # so the reply follows a header
+            if asked and (found or not is_prefilled(asked)):  # so the reply follows a header
                 text = self._fitted(row, text, has_room)
                 if reply.text[:1].strip() and not start[-1:].isspace():
                     text = tokenizer.gap + text
             is_closed = finished or i < len(whole) - 1
-            ids = tokenizer.encode_response(prompt, text, is_closed, start)
-            tokens += [(id, not is_masked(message)) for id in ids]
+            piece = tokenizer.response_piece(prompt, text, is_closed, start)
+            found.append(_Turn(piece, not is_masked(message)))
             heard = i + 1
-        return tokens
+        return found
+
+    def _joined(self, response: list[_Turn], each_ids: Iterator[list[int]]) -> np.ndarray:
+        """A response's tokens, `[T, 2]`: each one's id, and whether it is trained on.
+
+        `each_ids` gives the turns' own ids. What lies between them is added as in an episode.
+        """
+        ids, trained, reply = list[int](), list[bool](), list[int]()
+        for number, turn in enumerate(response):
+            header = turn.piece.start or ""
+            between = turns.ids_between(self.tokenizer, reply, header) if number else []
+            reply = next(each_ids)
+            ids += between + reply
+            trained += [False] * len(between) + [turn.is_trained] * len(reply)
+        return np.array([ids, trained], np.int32).T
 
     def rollout(self, ids: np.ndarray, widest: bool = False) -> Rollout:
         """Build a rollout from the rows `ids`. The chosen response has reward 1, any other 0.

@@ -10,10 +10,11 @@ from jaxrl_llm.errors import InputError
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.policies.limits import Unset
 from jaxrl_llm.policies.prompts import bucket
+from jaxrl_llm.rewards.calling import ORIGINAL
 from jaxrl_llm.tasks import rendering
 from jaxrl_llm.tasks.given import Given
 from jaxrl_llm.tasks.text import Row, TextTask, for_held_out
-from jaxrl_llm.text.tokenizer import Tokenizer
+from jaxrl_llm.text.tokenizer import Piece, Tokenizer
 
 _P = TypeVar("_P", bound=Policy)
 _EXAMPLES = ("solution", "answer", "reference", "completion", "chosen")  # of a good response
@@ -23,18 +24,22 @@ _AT_ONCE, _AROUND = 64, 32
 
 
 def _longest(
-    items: Sequence[Any], text: Callable[[Any], Any], tokens: Callable[[Sequence[Any]], int]
+    items: Sequence[Any],
+    text: Callable[[Any], Any],
+    tokens: Callable[[Sequence[Any]], int],
+    harmless: int = 0,
 ) -> int:
     """The most `tokens` in any of the items, without tokenising them all.
 
     A token has at least one byte, so the search ends at the first `text` with too few bytes. What a
-    template adds to each item is less than the tokens of the shortest.
+    template adds to each item is less than the tokens of the shortest. If no item has more than
+    `harmless` tokens, the result may be any item's.
     """
     sizes = np.array([len(str(text(x)).encode(errors="replace")) for x in items])
     order, most = np.argsort(-sizes, kind="stable"), 0
     added = tokens([items[order[-1]]]) if len(items) > _AT_ONCE else 0
     for start in range(0, len(items), _AT_ONCE):
-        if sizes[order[start]] + added < most:
+        if sizes[order[start]] + added < max(most, harmless if most else 0):
             break
         most = max(most, tokens([items[i] for i in order[start : start + _AT_ONCE]]))
     return most
@@ -48,38 +53,44 @@ def _asked(row: Row) -> Any:
     return row["prompt"], row.get("tools")
 
 
-def longest_prompt(policy: LanguageModel, task: TextTask, limit: int) -> int:
-    """The tokens in the task's longest prompt that has at most `limit`."""
+def longest_prompt(policy: LanguageModel, task: TextTask, limit: int, harmless: int = 0) -> int:
+    """The tokens in the task's longest prompt that has at most `limit`, as `_longest` finds it."""
     tokenizer = policy.tokenizer
     assert tokenizer is not None
     offered = {"tools": task.tool_schemas} if task.tool_schemas else {}
 
     def of_side(own: TextTask, rows: Sequence[Row]) -> int:
         def tokens(part: Sequence[Row]) -> int:
-            asked = itertools.product(part, {True, not tokenizer.writes_traces})
-            found = (
-                len(rendering.encode(own, {**x, **offered}, tokenizer, thinks))
-                for x, thinks in asked
-            )
+            asked = [*itertools.product(part, {True, not tokenizer.writes_traces})]
+            pieces = [rendering.piece(own, {**x, **offered}, tokenizer, way) for x, way in asked]
+            found = map(len, rendering.encode([x for x, _ in asked], pieces, tokenizer))
             return max((n for n in found if n <= limit), default=0)
 
-        return _longest([row for row in rows if row["prompt"]], _asked, tokens)
+        return _longest([row for row in rows if row["prompt"]], _asked, tokens, harmless)
 
     return max(of_side(*side) for side in _sides(task))
 
 
-def _longest_example(tokenizer: Tokenizer, rows: Sequence[Row]) -> int:
+def _longest_example(tokenizer: Tokenizer, rows: Sequence[Row], harmless: int) -> int:
     texts = [x for row in rows for name in _EXAMPLES if isinstance(x := row.get(name), str) and x]
-    return _longest(texts, str, lambda part: max(len(tokenizer.ids(x)) for x in part))
+
+    def tokens(part: Sequence[str]) -> int:
+        return max(map(len, tokenizer.each_ids(map(Piece, part))))
+
+    return _longest(texts, str, tokens, harmless)
 
 
 def _for_sampling(policy: LanguageModel, task: TextTask, context: int, privileged: bool) -> int:
     """The usual limit, or more if the data's examples need it, in the room beside the prompts."""
     assert policy.tokenizer is not None
-    example = _longest_example(policy.tokenizer, [*task.rows, *task.held_out])
+    rows, usual = [*task.rows, *task.held_out], int(policy.max_new_tokens)
+    # Lengths that leave the usual limit as it is need not be known exactly.
+    is_round = bucket(usual, context) == usual
+    harmless = int(usual / _SPARE) if is_round and not privileged else 0
+    example = _longest_example(policy.tokenizer, rows, harmless)
     wanted = max(policy.max_new_tokens, bucket(int(_SPARE * example), context))
     prompt = policy.max_prompt_tokens or longest_prompt(
-        policy, task, context - min(_FEWEST, context // 2)
+        policy, task, context - min(_FEWEST, context // 2), 0 if privileged else context - wanted
     )
     if task.environment or not prompt:  # which adds text of its own
         prompt = max(prompt, policy.max_prompt_tokens or context // 2)
@@ -89,10 +100,19 @@ def _for_sampling(policy: LanguageModel, task: TextTask, context: int, privilege
     return max(1, min(wanted, room))
 
 
+def _in_responses(row: Row, all_turns: bool) -> list[Any]:
+    """The cells that a row's given responses are written from."""
+    return [x for name, x in row.items() if name != ORIGINAL and (all_turns or name != "prompt")]
+
+
 def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool) -> dict[str, int]:
     """Limits that hold every row whole, as far as the context does."""
     longest = policy.max_prompt_tokens or context - 1
     widest = policy.replace(max_new_tokens=context, max_prompt_tokens=longest)
+
+    tokenizer = policy.tokenizer
+    assert tokenizer is not None
+    added = tokenizer.endings.of_turn + (tokenizer.empty_trace if tokenizer.writes_traces else "")
 
     def most(own: TextTask, rows: Sequence[Row]) -> int:
         def tokens(part: Sequence[Row]) -> int:
@@ -102,11 +122,12 @@ def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool
                 return 0
             return int(np.minimum(responses, context - prompts).max())
 
-        return _longest(rows, lambda row: [*row.values()], tokens)
+        return _longest(rows, lambda row: [added, *_in_responses(row, own.all_turns)], tokens)
 
     new = max(most(*side) for side in _sides(task)) or int(policy.max_new_tokens)
     # The longest prompt and the longest response may be in different rows, and not fit together.
-    if policy.max_prompt_tokens is None and longest_prompt(policy, task, longest) + new > context:
+    room = context - new
+    if policy.max_prompt_tokens is None and longest_prompt(policy, task, longest, room) > room:
         return {"max_new_tokens": new, "max_prompt_tokens": longest}
     return {"max_new_tokens": new}
 

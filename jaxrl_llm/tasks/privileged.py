@@ -16,7 +16,7 @@ from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.instruction import question, with_question
 from jaxrl_llm.tasks.text import columns_of
-from jaxrl_llm.text.tokenizer import Prompt
+from jaxrl_llm.text.tokenizer import Piece, Prompt
 
 
 def _closing_instruction(questions: Sequence[str]) -> str:
@@ -89,14 +89,16 @@ class Privileged:
         closings = _closings(prompts, data.task.instruction)
         self._limit = (context or data.policy.config.context) - data.policy.max_new_tokens
         self._tokens, too_long = list(data.tokens), 0
-        for i, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+        pieces = {}
+        for i, (row, prompt, text) in enumerate(zip(data.rows, prompts, texts, strict=True)):
             if text:
                 informed = _informed(prompt, column, text, closings[i])
-                row = data.rows[i]
-                ids = data.tokenizer.encode(informed, data.thinks(row), template_options(row))
-                if len(ids) <= self._limit:
-                    self._tokens[i] = np.array(ids, np.int32)
-                too_long += len(ids) > self._limit
+                whole = data.tokenizer.text(informed, data.thinks(row), template_options(row))
+                pieces[i] = Piece(whole, isinstance(informed, str))
+        for i, ids in zip(pieces, data.tokenizer.each_ids(pieces.values()), strict=True):
+            if len(ids) <= self._limit:
+                self._tokens[i] = np.array(ids, np.int32)
+            too_long += len(ids) > self._limit
         self._longest = max(map(len, self._tokens))
         self.counts = {
             f"The {who} sees the plain prompt for {{}} rows with no {column}.": texts.count(""),

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrl_llm.data.cells import count, printable, some
 from jaxrl_llm.data.known_columns import RESPONSES, template_options
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.tasks import instruction
 from jaxrl_llm.tasks.text import Row, TextTask
-from jaxrl_llm.text.tokenizer import CLOSE, Prompt, Tokenizer
+from jaxrl_llm.text.tokenizer import CLOSE, Piece, Prompt, Tokenizer
 
 UNWRITTEN = "tool calls that the model's chat template cannot write"
 _TAG = re.compile(r"(</?\w+>)")  # templates cut text at tags such as </think>
@@ -37,13 +39,23 @@ def naming(row: Row) -> Iterator[None]:
         raise InputError(printable(f"{place}{error}")) from None
 
 
-def encode(
+def piece(
     task: TextTask, row: Row, tokenizer: Tokenizer, thinking: bool, traced: bool | None = None
-) -> list[int]:
-    """The ids of a row's prompt. `thinking` and `traced` are as in `Tokenizer.text`."""
+) -> Piece:
+    """A row's prompt as the model reads it. `thinking` and `traced` are as in `Tokenizer.text`."""
     prompt = render(task, row["prompt"], tokenizer)
     with naming(row):
-        return tokenizer.encode(prompt, thinking, template_options(row), traced)
+        text = tokenizer.text(prompt, thinking, template_options(row), traced)
+    return Piece(text, isinstance(prompt, str))
+
+
+def encode(rows: Sequence[Row], pieces: Sequence[Piece], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """The ids of each row's piece."""
+    found, ids = [], tokenizer.each_ids(pieces)
+    for row in rows:
+        with naming(row):
+            found.append(np.array(next(ids), np.int32))
+    return found
 
 
 def response(prompt: Prompt, row: Row, side: str, tokenizer: Tokenizer) -> str | None:

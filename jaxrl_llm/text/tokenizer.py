@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import itertools
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jinja2 import TemplateError
 
@@ -22,6 +23,19 @@ Options: TypeAlias = Mapping[str, Any] | None
 """A chat template's `tools`, and any variables of its own."""
 _ASK = {"role": "user", "content": "(user)"}
 _REPLY = {"role": "assistant", "content": "(assistant)"}
+_AT_ONCE = 512  # texts, which the tokenizer shares out among the cores
+
+
+class Piece(NamedTuple):
+    """A text to encode where it follows `start`, whose own ids stay as they are.
+
+    `raw` says that no chat template wrote them. Only raw text gets the tokenizer's special tokens,
+    such as BOS, since a template writes its own.
+    """
+
+    text: str
+    raw: bool = False
+    start: str | None = None
 
 
 def is_prefilled(prompt: Prompt) -> bool:
@@ -218,14 +232,38 @@ class Tokenizer:
         return self._chat(prompt, continue_final_message=True, **self._switched(options, thinking))
 
     def ids(self, text: str, raw: bool = False) -> list[int]:
-        """Encode `text`. Set `raw` for text that no chat template wrote.
+        """The ids of one text. `Piece` explains `raw`."""
+        return next(self.each_ids([Piece(text, raw)]))
 
-        Only raw text gets the tokenizer's special tokens, such as BOS, since a template writes its
-        own.
-        """
-        bos = self._inner.bos_token
-        special = raw and not (bos and text.startswith(bos))
-        ids = list(self._inner.encode(text, add_special_tokens=special, verbose=False))
+    def ids_after(self, start: str, text: str, raw: bool = False) -> list[int]:
+        """The ids of `text` where it follows `start`, whose own ids stay as they are."""
+        return next(self.each_ids([Piece(text, raw, start)]))
+
+    def each_ids(self, pieces: Iterable[Piece]) -> Iterator[list[int]]:
+        """The ids of each piece. Many are encoded at once, but one is refused only in its turn."""
+        waiting = iter(pieces)
+        while part := [*itertools.islice(waiting, _AT_ONCE)]:
+            starts = [(self._needed_start(x), x.raw) for x in part]
+            wholes = [(start + x.text, raw) for (start, raw), x in zip(starts, part, strict=True)]
+            ids = self._encoded([*wholes, *starts])
+            for piece, start, whole in zip(part, starts, wholes, strict=True):
+                before = [] if piece.start is None else ids[start]
+                if self._known(ids[whole])[: len(before)] == before:
+                    yield ids[whole][len(before) :]
+                else:  # a token spans the two
+                    yield self.ids(piece.text)
+
+    def _encoded(self, texts: Sequence[tuple[str, bool]]) -> dict[tuple[str, bool], list[int]]:
+        """The ids of each distinct pair of a text and its `raw`."""
+        bos, found = self._inner.bos_token, {}
+        special = {(text, raw): raw and not (bos and text.startswith(bos)) for text, raw in texts}
+        for adds in {*special.values()}:
+            own = [key for key, x in special.items() if x == adds]
+            ids = tokenizer_files.encode(self._inner, [text for text, _ in own], adds)
+            found.update(zip(own, ids, strict=True))
+        return found
+
+    def _known(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self.size:
             raise InputError(
                 f"A text holds {self._inner.convert_ids_to_tokens(max(ids))!r}, for which the "
@@ -234,10 +272,21 @@ class Tokenizer:
             )
         return ids
 
-    def ids_after(self, start: str, text: str, raw: bool = False) -> list[int]:
-        """The ids of `text` where it follows `start`, whose own ids stay as they are."""
-        before, whole = self.ids(start, raw), self.ids(start + text, raw)
-        return whole[len(before) :] if whole[: len(before)] == before else self.ids(text)
+    def _needed_start(self, piece: Piece) -> str:
+        """As much of the end of a piece's `start` as can change how its text is encoded."""
+        if piece.raw or not piece.start:
+            return piece.start or ""
+        return piece.start[max([0, *map(piece.start.rfind, self._dividers)]) :]
+
+    @functools.cached_property
+    def _dividers(self) -> list[str]:
+        """The template's added tokens at which the tokenizer always splits a text first."""
+        if self._inner.split_special_tokens or not self._inner.is_fast:
+            return []
+        added, template = self._inner.added_tokens_decoder.values(), str(self._inner.chat_template)
+        plain = [x.content for x in added if not (x.normalized or x.single_word)]
+        written = [x for x in plain if x.strip() == x and x in template]
+        return [x for x in written if sum(x in other.content for other in added) == 1]
 
     def encode(
         self,
@@ -267,10 +316,10 @@ class Tokenizer:
         is_whole = said.strip() in written and all(x in written.replace(said, "", 1) for x in names)
         return trace + written if whole.startswith(start) and is_whole else None
 
-    def encode_response(
+    def response_piece(
         self, prompt: Prompt, response: str, finished: bool = True, start: str | None = None
-    ) -> list[int]:
-        """Encode a given response, as the ids that follow the prompt's ids.
+    ) -> Piece:
+        """A given response, to be encoded as the ids that follow the prompt's ids.
 
         `start` is the text just before the response, by default that of the prompt. A `finished`
         response gets the token that would have stopped the sampler. The response is not passed
@@ -281,7 +330,13 @@ class Tokenizer:
             response = think_tags.without_opening(response)
         if finished:
             response = self.endings.close(response, in_conversation=not raw)
-        return self.ids_after(start, response, raw)
+        return Piece(response, raw, start)
+
+    def encode_response(
+        self, prompt: Prompt, response: str, finished: bool = True, start: str | None = None
+    ) -> list[int]:
+        """The ids of a `response_piece`."""
+        return next(self.each_ids([self.response_piece(prompt, response, finished, start)]))
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text, without stop and padding tokens.

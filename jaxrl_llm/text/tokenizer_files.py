@@ -86,6 +86,18 @@ def load(folder: Path) -> Any:
         raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
 
+def encode(tokenizer: Any, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """The whole ids of each text, as a loaded tokenizer's own `encode` gives them."""
+    if not tokenizer.is_fast:
+        return [tokenizer.encode(x, add_special_tokens=add_special_tokens) for x in texts]
+    backend = tokenizer.backend_tokenizer
+    if backend.padding or backend.truncation:  # which tokenizer.json may ask for
+        backend.no_padding()
+        backend.no_truncation()
+    encoded = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [x.ids for x in encoded]  # without their offsets, which take a third of the time
+
+
 def embedding_rows(folder: Path) -> int | None:
     """The number of ids that the model in a tokenizer's folder has, if its config says."""
     config = _read(base_folder(folder) / "config.json")

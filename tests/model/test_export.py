@@ -1,6 +1,7 @@
 """Trained models, loaded back by transformers and PEFT."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -235,3 +236,15 @@ def test_an_export_encodes_as_its_tokenizer_json_does_whatever_class_was_named(t
     settings.write_text(settings.read_text().replace("TokenizersBackend", "GemmaTokenizer"))
     policies.language_model(folder).export(tmp_path / "out")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("a b ab") == wanted
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_weights_follow_the_umask_as_the_other_files_do(model_folder, tmp_path, adapter):
+    policy, before = policies.language_model(model_folder).with_lora(2), os.umask(0o027)
+    try:
+        policy.export(tmp_path / "out", adapter=adapter)
+    finally:
+        os.umask(before)
+    modes = {(x.suffix, x.stat().st_mode & 0o777) for x in (tmp_path / "out").iterdir()}
+    assert modes >= {(".safetensors", 0o640), (".json", 0o640)}
+    assert {mode for _, mode in modes} == {0o640}

@@ -78,3 +78,13 @@ def test_a_model_that_reasons_gets_room_for_its_trace(tmp_path):
 def test_an_evaluation_answers_a_long_prompt_in_the_room_that_it_leaves(policy):
     result = evaluate(policy, tasks.TextTask([{"prompt": "x" * 1780}], [anything]), progress=False)
     assert (result.problems, result.settings["max_new_tokens"]) == (1, CONTEXT - 1780)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "solution", "wanted"), [(1024, 683, 1024), (1025, 1, 1023), (1, 684, 1536)]
+)
+def test_one_row_among_many_with_more_bytes_still_sets_the_limit(policy, prompt, solution, wanted):
+    rows = [{"prompt": "ab" * (600 + i), "solution": "ab" * (400 + i)} for i in range(200)]
+    rows = [x | {"prompt": "z"} for x in rows] if prompt == 1 else rows
+    rows.append({"prompt": "x" * prompt, "solution": "y" * solution})
+    assert limits.fitted(policy, tasks.TextTask(rows, [anything])).max_new_tokens == wanted
