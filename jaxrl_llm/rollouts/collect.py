@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm import hosts
@@ -24,14 +23,15 @@ from jaxrl_llm.rewards.calling import grades_by_group
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.rollouts import padding, replaying
+from jaxrl_llm.rollouts.carrier import Carrier
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.rollouts.source import Logs, check_range, of_each_lane, pair_lines, stacked
 from jaxrl_llm.rollouts.step_rewards import StepRewards
 from jaxrl_llm.rollouts.timing import Stopwatch
 from jaxrl_llm.sampling.engine import Draw, Engine, Meanwhile, Place
 from jaxrl_llm.sampling.generate import Sampler
-from jaxrl_llm.step import carry, order, responding
-from jaxrl_llm.step.carry import Carried, Lineup, Places, Unfinished
+from jaxrl_llm.step import order, responding
+from jaxrl_llm.step.carry import Unfinished
 from jaxrl_llm.step.experience import Experience, select
 from jaxrl_llm.step.requests import Answer, EngineCall, Lookup, ResponseRequest
 from jaxrl_llm.step.responding import written
@@ -106,6 +106,9 @@ class Collector:
     steps: int  # in the whole run, which rewards may ask
     _grading_is_slow: bool = True  # as the last round showed
 
+    def __post_init__(self) -> None:
+        self.carrier = Carrier(self.compiler, self.data)
+
     def collect(
         self,
         state: State,
@@ -141,7 +144,7 @@ class Collector:
             else:
                 rewards.begin(attempt, np.ones((*is_full.shape, *setup.needs.shape), bool))
                 new = first or self.sample(state, attempt, self._meanwhile(now))
-                state = self._unless_full(is_full, state, new.unfinished)
+                state = self.carrier.unless_full(is_full, state, new.unfinished)
                 graded = now.graded(new.sampled)
                 experience = selected(
                     self.compiler, self.data, graded, experience, new.sampled.metrics
@@ -183,51 +186,15 @@ class Collector:
         setup, ids = self.compiler.setup, chosen_rows(self.compiler, state, attempt)
         draw = self._draw(state, attempt, setup.needs.responses)
         if setup.method.carry:
-            return self._carry_on(state, draw, ids)
+            return Round(*self.carrier.sample(self.engine, state, attempt, draw, ids))
         prompts = self.prompts(ids, padding.is_free(self.data))
         options = {"meanwhile": meanwhile, "when_idle": when_idle}
         return Round(self._respond(state, attempt, draw, prompts, **options))
 
-    def _carry_on(self, state: State, draw: Draw, ids: np.ndarray) -> Round:
-        """Sample the rows `ids` beside the carried groups, until as many groups have ended."""
-        carried, places = state.carried, state.places
-        if isinstance(carried.ids, jax.Array):  # in a sweep, other hosts hold some of them
-            found = self.compiler("_the carried groups", _same, (carried, places))
-            carried, places = jax.device_get(found)
-        lineup = Lineup.of(self.compiler.setup, carried, places, ids)
-        prompts = self.data.prompts(lineup.prompt_ids(self.data.size), self.data.longest)
-        draw = draw.replace(window=lineup.window(), packs_begun=state.sampler is None)
-        earlier = lineup.begun() if state.sampler is None else state.sampler
-        rollout, used, now = self.engine.carry_on(self._name(draw, prompts), draw, prompts, earlier)
-        ended, ages, rest = lineup.split(rollout)
-        used |= {"staleness": ages.mean(-1, np.float32), "staleness_max": ages.max(-1)}
-        used["carried_tokens"] = rest.carried.mask.sum((-3, -2, -1), np.int32)
-        kept = now if self._keeps_cache else None
-        return Round(Sampled(ended, used, {}), rest._replace(sampler=kept))
-
     def nothing_carried(self, state: State) -> Unfinished:
         """What a run starts to carry: the next prompts, with no tokens yet."""
-        setup, ids = self.compiler.setup, _first_carried_rows(self.compiler, state)
-        blank = Unfinished(Carried.blank(setup, ids), Places.first(ids.shape))
-        if not self._keeps_cache:
-            return blank
-        any_rows = np.zeros((*state.step.shape, setup.method.prompts), np.int32)
-        lineup = Lineup.of(setup, blank.carried, blank.places, any_rows)
-        prompts = self.data.prompts(lineup.prompt_ids(self.data.size), self.data.longest)
-        draw = self._draw(state, 0, setup.needs.responses)
-        now = self.engine.started(self._name(draw, prompts), draw, prompts, lineup.begun())
-        return blank._replace(sampler=now)
-
-    @property
-    def _keeps_cache(self) -> bool:
-        setup = self.compiler.setup
-        return carry.keeps_cache(setup.method, setup.sizes) and not self.is_apart
-
-    def _unless_full(self, is_full: np.ndarray, state: State, after: Unfinished) -> State:
-        """`state` with what is carried `after` a round. A lane that was full keeps what it had."""
-        if after.carried is not None and is_full.any():
-            after = self.compiler("_what is carried", _either, is_full, Unfinished.of(state), after)
-        return after.within(state)
+        draw = self._draw(state, 0, self.compiler.setup.needs.responses)
+        return self.carrier.blank(self.engine, draw, _first_carried_rows(self.compiler, state))
 
     def _own_round(self, now: _Grading, earlier: Experience | None) -> Experience:
         """A round that the method's `collect` makes. `replaying.py` explains the loop."""
@@ -283,16 +250,12 @@ class Collector:
     def _respond(
         self, state: State, attempt: int, draw: Draw, prompts: Prompts, **options: Any
     ) -> Sampled:
-        name, seeds = self._name(draw, prompts), partial(self._seeds, state, attempt)
-        return player.respond(self.engine, name, draw, self.data, prompts, seeds, **options)
-
-    def _name(self, draw: Draw, prompts: Prompts) -> str:
-        name = "the sampler"
+        name, seeds = "the sampler", partial(self._seeds, state, attempt)
         if self.compiler.setup.method.collect:
             name += f" of {prompts.ids.shape[-1]} groups of {draw.group}"
         elif not self.data.task.has_episodes:  # whose prompts are not known until they start
             name += f" for prompts of {prompts.tokens.shape[-1]} tokens"
-        return name
+        return player.respond(self.engine, name, draw, self.data, prompts, seeds, **options)
 
     def prompts(self, ids: np.ndarray, widest: bool) -> Prompts:
         """If the method reads `thinking`, each of these rows comes again with an empty trace."""
@@ -377,12 +340,3 @@ class _RoundDraw(Draw, kw_only=True):
 
     def own_sample(self, setup: Setup, prompts: Prompts) -> Rollout:
         return responding.sample(setup, self.state, prompts, self.attempt, self.call)[0]
-
-
-def _same(setup: Setup, arrays: Any) -> Any:
-    return arrays
-
-
-def _either(setup: Setup, is_first: Any, first: Unfinished, second: Unfinished) -> Unfinished:
-    chosen: Unfinished = jax.tree.map(partial(jnp.where, is_first), first, second)
-    return chosen

@@ -73,6 +73,10 @@ class RolloutSource:
         """Take at least one step and `at_most` that many. `state` cannot be used afterwards."""
         raise NotImplementedError
 
+    def to_save(self, state: State) -> State:
+        """What to save if `advance` has raised when it was given `state`."""
+        return state
+
     def widest_prompts(self) -> Prompts:
         """A batch of the largest shape that a step will see."""
         raise NotImplementedError

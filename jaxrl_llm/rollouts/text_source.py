@@ -64,13 +64,16 @@ class TextSource(RolloutSource):
                 state, metrics, logs = self._ahead.step(state, watch)
             else:
                 experience, of_host, logs, unfinished = self._collector.collect(state, watch)
-                # The cache from before the step was kept in case that state had to be saved.
-                jax.tree.map(lambda x: x.delete(), state.sampler)
+                self._collector.carrier.forget()
                 learnt = self._updater.learn(state, experience, watch)
                 logs |= learnt.logs(int(np.max(learnt.state.step)))
                 state = self._updater.with_carried(learnt.state, unfinished)
                 metrics = jax.device_get(learnt.metrics) | of_host
         return Segment.of_one_step(state, metrics, logs, watch)
+
+    def to_save(self, state: State) -> State:
+        unfinished = self._collector.carrier.within_round
+        return self._updater.with_carried(state, unfinished) if unfinished else state
 
     def held_out(self, state: State, samples: int = 0) -> list[dict[str, Any]]:
         if self.held_out_data is None:
@@ -86,6 +89,7 @@ class TextSource(RolloutSource):
     def with_new_queues(self, state: State) -> State:
         method = self.setup.method
         self._ahead.forget()  # any responses of a sweep's earlier lanes
+        self._collector.carrier.forget()
         if method.lag:
             example = jax.tree.map(
                 lambda x: np.zeros((*state.step.shape, *x.shape), x.dtype),

@@ -95,7 +95,7 @@ def _train_and_save(
     except BaseException as error:
         # Saving takes every host, and only these two kinds of error are known to reach them all.
         if jax.process_count() == 1 or isinstance(error, InputError | KeyboardInterrupt):
-            record.save(state)
+            record.save(source.to_save(state))
         raise
     finally:
         record.close()

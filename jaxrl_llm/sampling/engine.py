@@ -130,21 +130,37 @@ class Engine:
         rollout, _, used = decoding.report()
         return rollout, used
 
-    def carry_on(
-        self, name: str, draw: Draw, prompts: Prompts, earlier: Begun | SamplerState
-    ) -> tuple[Rollout, dict[str, Any], SamplerState]:
-        """As `sample`, for one round of a draw with a `window`, and with the state that it ends in.
-
-        `earlier` is the last round's state, which stays as it is, or else the tokens so far.
-        """
-        decoding = _Decoding(self.compiler, name, draw, prompts, earlier)
-        self._decode(decoding, None)
-        rollout, _, used = decoding.report()
-        return rollout, used, decoding.now
-
     def started(self, name: str, draw: Draw, prompts: Prompts, begun: Begun) -> SamplerState:
         """The sampler's state before it has read or drawn anything."""
         return _Decoding(self.compiler, name, draw, prompts, begun).now
+
+    def renewed(
+        self, now: SamplerState, draw: Draw, prompts: Prompts, donate: bool
+    ) -> SamplerState:
+        """`now`, with the new prompts of the draw's `window` in place of ended groups."""
+        name = f"_the new prompts{' in place' * donate}"
+        later: SamplerState = self.compiler(name, _renewed, now, draw, prompts, donate=donate)
+        return later
+
+    def carry_on(
+        self,
+        name: str,
+        draw: Draw,
+        prompts: Prompts,
+        now: SamplerState,
+        keep: Callable[[SamplerState], Any],
+    ) -> tuple[Rollout, dict[str, Any]]:
+        """As `sample`, from the state `now` until the draw's `window` has enough ended groups.
+
+        That consumes `now`. `keep` is given the latest state, even if the run is stopped meanwhile.
+        """
+        decoding = _Decoding(self.compiler, name, draw, prompts, now)
+        try:
+            self._decode(decoding, None)
+        finally:
+            keep(decoding.now)
+        rollout, _, used = decoding.report()
+        return rollout, used
 
     def _decode(self, decoding: "_Decoding", meanwhile: Meanwhile | None) -> None:
         """Decode single responses until the draw needs no more."""
@@ -236,7 +252,10 @@ class _Decoding:
         # Episodes have many parts, so they keep the weights in their layout for decoding. A sweep's
         # lanes would each keep a copy of any frozen weights, so they remake them.
         start = partial(_start, draw.pause and not self._lanes)
-        self.now = compiler(f"_the slots of {name}", start, begun, *self._args)
+        if isinstance(begun, SamplerState):
+            self.now = begun
+        else:
+            self.now = compiler(f"_the slots of {name}", start, begun, *self._args)
         self.has_work = True
         self.waiting: Any = None  # with `pause`, the result of `Sampler.waiting`
 
@@ -347,14 +366,16 @@ def _sampler(setup: Any, draw: Draw, prompts: Prompts) -> Sampler:
 
 
 def _start(
-    keep_weights: bool, setup: Any, begun: Begun | SamplerState | None, draw: Draw, prompts: Prompts
+    keep_weights: bool, setup: Any, begun: Begun | None, draw: Draw, prompts: Prompts
 ) -> SamplerState:
     sampler = _sampler(setup, draw, prompts)
-    now = begun if isinstance(begun, SamplerState) else sampler.start(begun)
-    if draw.window:
-        now = draw.window.opened(sampler, now)
     keep_weights = keep_weights and not sampler.network.run(decodes_in_place)
-    return now._replace(unstacked=sampler.unstacked() if keep_weights else None)
+    return sampler.start(begun)._replace(unstacked=sampler.unstacked() if keep_weights else None)
+
+
+def _renewed(setup: Any, now: SamplerState, draw: Draw, prompts: Prompts) -> SamplerState:
+    assert draw.window is not None
+    return draw.window.opened(_sampler(setup, draw, prompts), now)
 
 
 def _decode(

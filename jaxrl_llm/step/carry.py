@@ -70,15 +70,19 @@ class Carried(NamedTuple):
 
 
 class Places(NamedTuple):
-    """What else is known of the carried groups, each `[C]`."""
+    """What else is known of the carried groups, and of the places between them."""
 
-    place: Any  # in the sampler's window, where a group stays until it is trained on
-    age: Any  # how many times it has been carried over
+    place: Any  # [C]: in the sampler's window, where a group stays until it is trained on
+    age: Any  # [C]: how many times it has been carried over
+    # [P]: if the run stopped within a round, the rows that its sampler had begun in the free
+    # places. Otherwise -1.
+    new_rows: Any
 
     @classmethod
-    def first(cls, shape: tuple[int, ...]) -> "Places":
-        age = np.zeros(shape, np.int32)
-        return cls(age + np.arange(shape[-1], dtype=np.int32), age)
+    def first(cls, method: Method, lanes: tuple[int, ...]) -> "Places":
+        age = np.zeros((*lanes, method.carry), np.int32)
+        none = np.full((*lanes, method.prompts), -1, np.int32)
+        return cls(age + np.arange(method.carry, dtype=np.int32), age, none)
 
 
 class Unfinished(NamedTuple):
@@ -102,7 +106,8 @@ class Lineup:
 
     setup: Setup
     groups: Carried
-    places: Places
+    place: np.ndarray
+    age: np.ndarray
 
     @classmethod
     def of(cls, setup: Setup, carried: Carried, places: Places, ids: np.ndarray) -> "Lineup":
@@ -110,9 +115,9 @@ class Lineup:
         is_held = np.zeros((*ids.shape[:-1], setup.method.carry + setup.method.prompts), bool)
         np.put_along_axis(is_held, places.place, True, -1)
         free = np.argsort(is_held, -1, "stable")[..., : setup.method.prompts]
-        new = Carried.blank(setup, ids), Places(np.int32(free), np.zeros(ids.shape, np.int32))
-        both = jax.tree.map(lambda *x: np.concatenate(x, ids.ndim - 1), (carried, places), new)
-        return cls(setup, *both)
+        new = Carried.blank(setup, ids), np.int32(free), np.zeros(ids.shape, np.int32)
+        old = carried, places.place, places.age
+        return cls(setup, *jax.tree.map(lambda *x: np.concatenate(x, ids.ndim - 1), old, new))
 
     def prompt_ids(self, rows: int) -> np.ndarray:
         """The sampler's prompts. An id with an empty trace is higher by the data's `rows`."""
@@ -132,7 +137,7 @@ class Lineup:
         Each later round takes P groups. So a group with S rounds left can have S P - 1 older ones
         stay with it, and any more of them are due now.
         """
-        method, age = self.setup.method, self.places.age
+        method, age = self.setup.method, self.age
         rank = np.broadcast_to(np.arange(age.shape[-1], dtype=np.int32), age.shape)
         too_many = rank + 1 - (max_staleness(method) - np.int64(age)) * method.prompts
         is_due = rank < np.minimum(too_many.max(-1, keepdims=True), method.prompts)
@@ -142,25 +147,25 @@ class Lineup:
         """The sampler's oldest P ended groups, their ages, and the others, to be carried over."""
         wanted, each = self.setup.method.prompts, groups_each(self.setup)
         x = rollout._replace(prompts=None)
-        x = _picked(self._in_groups_of(each * self.setup.needs.responses, x), self.places.place)
+        x = _picked(self._in_groups_of(each * self.setup.needs.responses, x), self.place)
         ended = np.all(x.finished | x.mask[..., -1], -1)
         is_taken = ended & (ended.cumsum(-1) <= wanted)
         taken, others = np.split(np.argsort(~is_taken, -1, "stable"), [wanted], -1)
 
         # As in any round, the groups with an empty trace come after all of those with a trace.
-        first = each * _picked(self.places.place, taken)
+        first = each * _picked(self.place, taken)
         trained = _picked(rollout, np.concatenate([first + i for i in range(each)], -1))
         groups = Carried(self.groups.ids, x.tokens, x.mask, x.logp, x.entropy, x.finished, x.inputs)
-        older = self.places._replace(age=self.places.age + 1)
-        rest = Unfinished(*_picked((groups, older), others))
-        return trained, _picked(self.places.age, taken), rest
+        carried, place, age = _picked((groups, self.place, self.age + 1), others)
+        rest = Unfinished(carried, Places(place, age, np.full(taken.shape, -1, np.int32)))
+        return trained, _picked(self.age, taken), rest
 
     @property
     def _lanes(self) -> tuple[int, ...]:
         return tuple(self.groups.ids.shape[:-1])
 
     def _by_place(self, tree: T) -> T:
-        return _picked(tree, np.argsort(self.places.place, -1))
+        return _picked(tree, np.argsort(self.place, -1))
 
     def _in_groups_of(self, size: int, tree: T) -> T:
         """Arrays `[groups, responses, ...]`, with so many responses to a group."""

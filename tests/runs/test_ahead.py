@@ -1,6 +1,7 @@
 """Sampling ahead of training, and carrying unfinished groups over."""
 
 import itertools
+import shutil
 import threading
 from unittest import mock
 
@@ -15,7 +16,9 @@ from jaxrl_llm import InputError, losses, methods, policies, sweep, tasks, train
 from jaxrl_llm.method import loss_of
 from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.collect import Collector
+from jaxrl_llm.rollouts.step_rewards import StepRewards
 from jaxrl_llm.rollouts.updating import Updater
+from jaxrl_llm.sampling.engine import _Decoding
 from jaxrl_llm.storage.formats import saved_steps
 
 ROWS = [{"prompt": f"Question {i}" * (1 + i % 3), "number": i} for i in range(24)]
@@ -215,7 +218,7 @@ def test_a_sweeps_lane_carries_over_as_its_own_run_does(policy):
         assert_close(runs.metrics[name][0, 1], alone.metrics[name], 1e-4)
 
 
-@pytest.mark.parametrize("options", [{"lag": 2}, CARRYING])
+@pytest.mark.parametrize("options", [{"lag": 2}, CARRYING, CARRYING | {"lag": 1}])
 def test_a_failing_reward_loses_no_step_and_the_run_resumes_bit_for_bit(policy, tmp_path, options):
     whole, calls = run(policy, **options), itertools.count()
 
@@ -230,6 +233,57 @@ def test_a_failing_reward_loses_no_step_and_the_run_resumes_bit_for_bit(policy, 
     resumed = run(policy, fragile, out=tmp_path, **options)
     assert_close(*jax.device_get((resumed.policy.params, whole.policy.params)), 0)
     assert_close(untimed(resumed.metrics), untimed(whole.metrics), 0)
+
+
+def test_a_run_that_is_stopped_within_a_round_saves_its_sampler_and_goes_on_bit_for_bit(
+    policy, tmp_path, on_host
+):
+    whole, part, parts = run(policy, **CARRYING), _Decoding.part, itertools.count()
+
+    def stopped(decoding, until, steps):
+        if steps and next(parts) in (2, 3):  # twice within one round
+            assert part(decoding, until, 2) == 2
+            raise KeyboardInterrupt
+        return part(decoding, until, steps and 1000)
+
+    on_host(_Decoding, "part", stopped)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            run(policy, out=tmp_path / "run", **CARRYING)
+    assert saved_steps(tmp_path / "run/checkpoints") == [2]
+    fork = {"fork": tmp_path / "run/checkpoints/2"}
+    for resumed in (run(policy, **CARRYING, **x) for x in (fork, {"out": tmp_path / "run"})):
+        assert_close(*jax.device_get((resumed.policy.params, whole.policy.params)), 0)
+        assert_close(untimed(resumed.metrics), untimed(whole.metrics), 0)
+
+    # Another seed has other prompts than those that the saved sampler had begun.
+    _, seen, weights = watched(policy, seed=1, lr=0.0, **CARRYING, **fork)
+    is_new = ~np.isin(seen[-1].prompts.ids, np.random.default_rng([0, 0]).permutation(24)[:15])
+    assert is_new.any()
+    assert (drawn_by(weights[-1:], seen[-1])[0] | ~seen[-1].mask)[is_new].all()
+
+
+def test_a_prompt_is_carried_with_and_without_its_trace_and_as_the_curriculum_wants(
+    model_folder, tmp_path, on_host
+):
+    tiny.save_tokenizer(
+        shutil.copytree(model_folder, tmp_path / "m"), False, tiny.THINKING["qwen3"]
+    )
+    thinker = policies.language_model(tmp_path / "m", max_new_tokens=24).replace(
+        stop_ids=(*range(25),)
+    )
+    task = tasks.TextTask(ROWS, [tied], chat=True)
+    odd = methods.bvpo(offline=False, group=3, prompts=4, curriculum=lambda number: number % 2)
+    seen, grade = [], StepRewards.grade
+    on_host(StepRewards, "grade", lambda x, new, *a: seen.append(new.rollout) or grade(x, new, *a))
+    result = train(odd, thinker, task, steps=4, **CARRYING, **QUIET)
+    assert result.metrics["staleness_max"].max() > 1
+    for rollout in seen:
+        with_trace, without = rollout.prompts.ids.reshape(2, 4)
+        assert (without == with_trace + len(ROWS)).all()
+        assert (with_trace % 2 == 1).all()
+        assert (rollout.finished | rollout.mask.all(-1)).all()
+        assert drawn_by([thinker], rollout)[0][rollout.mask].all()
 
 
 def test_settings_that_cannot_act_are_refused(policy):
