@@ -6,11 +6,8 @@ from functools import partial
 
 from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.cli import config, inputs, kept_models, values
-from jaxrl_llm.cli.decide import decide
 from jaxrl_llm.cli.flags import Common, PlanCommand, Sweep, Train
 from jaxrl_llm.cli.named_models import NamedModels
-from jaxrl_llm.cli.plan import plan
-from jaxrl_llm.cli.sweep import sweep
 from jaxrl_llm.jobs.prepare import prepare
 from jaxrl_llm.jobs.train import train_run
 from jaxrl_llm.run import folder
@@ -23,6 +20,8 @@ from jaxrl_llm.settings import Devices, Schedule
 def run(flags: Common) -> int:
     """Carry out a command, and return its exit status."""
     if isinstance(flags, PlanCommand):
+        from jaxrl_llm.cli.plan import plan
+
         return plan(flags)
     assert isinstance(flags, Train | Sweep)
     with hosts.together():
@@ -32,8 +31,12 @@ def run(flags: Common) -> int:
         recorded["chat"] = True
     with folder.recording_flags(recorded):
         if isinstance(flags, Sweep) and flags.decide:
+            from jaxrl_llm.cli.decide import decide
+
             decide(flags, stored, inherited.notes)
         elif isinstance(flags, Sweep):
+            from jaxrl_llm.cli.sweep import sweep
+
             sweep(flags, stored, inherited.notes)
         else:
             train(flags, stored, inherited.notes)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special
+import scipy
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Config, costs, layout
@@ -70,12 +70,12 @@ class Lengths(NamedTuple):
 
     def of_responses(self, count: int, limit: int) -> np.ndarray:
         """Lognormal lengths in a fixed random order, which have the mean once cut at `limit`."""
-        shape = np.exp(self.spread * special.ndtri((np.arange(count) + 0.5) / count))
+        shape = np.exp(self.spread * scipy.special.ndtri((np.arange(count) + 0.5) / count))
 
         def excess(scale: float) -> float:
             return float(np.clip(scale * shape, 1, limit).mean() - self.response)
 
-        scale = optimize.brentq(excess, 0, 2 * limit / shape[0])
+        scale = scipy.optimize.brentq(excess, 0, 2 * limit / shape[0])
         lengths = np.clip(scale * shape, 1, limit).round().astype(int)
         return np.random.default_rng(0).permutation(lengths)
 

@@ -34,14 +34,18 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _named_class(folder: Path) -> Any:
     """The class that the folder names, or else that of its kind of model. None if it is unknown."""
-    from transformers import PreTrainedTokenizerFast
-    from transformers.models.auto import tokenization_auto as auto
+    import transformers
 
     config = _read(folder / "config.json")
     name = _read(folder / _SETTINGS).get("tokenizer_class") or config.get("tokenizer_class")
-    name = name or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type", ""))
-    found = name and auto.tokenizer_class_from_name(name.removesuffix("Fast"))
-    return found if isinstance(found, type) and issubclass(found, PreTrainedTokenizerFast) else None
+    found = name and getattr(transformers, name.removesuffix("Fast"), None)
+    if not found:  # only then, since this imports torch
+        from transformers.models.auto import tokenization_auto as auto
+
+        name = name or auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type", ""))
+        found = name and auto.tokenizer_class_from_name(name.removesuffix("Fast"))
+    is_fast = isinstance(found, type) and issubclass(found, transformers.PreTrainedTokenizerFast)
+    return found if is_fast else None
 
 
 def _from_file(folder: Path) -> Any:

@@ -27,6 +27,9 @@ _CHANGE_NO_LOGIT = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "pretraining_tp"),
     *("initializer_range", "attention_dropout"),  # there is no dropout here
 }
+# Notes that other tools leave in a config, as in SmolLM2's. Asking transformers about a key imports
+# torch, which takes seconds.
+_NOTES = {"_name_or_path", "is_llama_config", "transformers.js_config"}
 
 
 def refuse_features(config: Mapping[str, Any]) -> None:
@@ -56,7 +59,9 @@ def refuse_unread(model_type: str, unread: Mapping[str, Any]) -> None:
     default. An option that a later transformers adds is therefore refused, and not silently
     ignored.
     """
-    keys = unread.keys() - _CHANGE_NO_LOGIT - _FEATURES.keys()
+    keys = unread.keys() - _CHANGE_NO_LOGIT - _FEATURES.keys() - _NOTES
+    if not unread.get("rope_interleaved"):  # which SmolLM2 also notes
+        keys.discard("rope_interleaved")
     if not keys:
         return
     from transformers import CONFIG_MAPPING, PreTrainedConfig
