@@ -7,15 +7,17 @@ them.
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.errors import require
-from jaxrl_llm.method import SETTINGS, Method
+from jaxrl_llm.method import COUNTS, SETTINGS, Method
 
 Recipe: TypeAlias = Method | Callable[..., Method]
 """A method, or a function from hyperparameters to one."""
+_made_by: weakref.WeakKeyDictionary[Method, functools.partial[Method]] = weakref.WeakKeyDictionary()
 
 
 def _own_settings(recipe: Recipe) -> list[str]:
@@ -26,6 +28,14 @@ def _own_settings(recipe: Recipe) -> list[str]:
 def settings_of(recipe: Recipe) -> list[str]:
     """The names that `configure` accepts for `recipe`."""
     return list(dict.fromkeys([*_own_settings(recipe), *SETTINGS]))
+
+
+def is_count(recipe: Recipe, name: str) -> bool:
+    """Whether a setting is a size or a count, which is declared by annotating it `int`."""
+    declared = (
+        None if isinstance(recipe, Method) else inspect.signature(recipe).parameters.get(name)
+    )
+    return name in COUNTS or bool(declared and declared.annotation in (int, "int"))
 
 
 def _check_kind(name: str, value: Any, default: Any, declared: str) -> None:
@@ -50,6 +60,8 @@ def _with(method: Method, values: Mapping[str, Any], **labels: Any) -> Method:
         changed.optimizer is None or not idle,
         f"{', '.join(idle)} belongs to AdamW, which optimizer replaces. Set it on your optimizer.",
     )
+    if method in _made_by:
+        _made_by[changed] = _made_by[method]
     return changed
 
 
@@ -101,12 +113,20 @@ def paper(recipe: Callable[..., Method]) -> Callable[..., Method]:
 
     @functools.wraps(recipe)
     def build(**values: Any) -> Method:
-        return configure(recipe, **values)
+        method = configure(recipe, **values)
+        arguments = {name: method.hyperparameters[name] for name in _own_settings(recipe)}
+        _made_by[method] = functools.partial(recipe, **arguments)
+        return method
 
     own = inspect.signature(recipe)
     rest = inspect.Parameter("settings", inspect.Parameter.VAR_KEYWORD)
     vars(build)["__signature__"] = own.replace(parameters=[*own.parameters.values(), rest])
     return build
+
+
+def made_by(method: Method) -> functools.partial[Method] | None:
+    """The call of a built-in recipe that made `method`, if only its `SETTINGS` changed since."""
+    return _made_by.get(method)
 
 
 def borrows(*names: str) -> Callable[[Callable[..., Method]], Callable[..., Method]]:

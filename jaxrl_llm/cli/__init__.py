@@ -1,5 +1,6 @@
 """The `jaxrl-llm` command: flags to calls. A command imports JAX only once it runs."""
 
+import gc
 import os
 import sys
 import traceback
@@ -84,10 +85,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     That is 2 for bad input, 42 after a lost host or an outage, and 130 or 143 if it was stopped.
     """
     words = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        # Imports and tracing make a million lasting objects. By default, Python would go through
+        # them all again and again as they pile up, for a fifth of a warm start.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
     flags, others, message = _parse(words), None, ""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxrl_llm"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     try:
         if isinstance(flags, Common):
             flags = config.amended(flags, words)

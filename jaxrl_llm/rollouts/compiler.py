@@ -1,7 +1,7 @@
 """The compiler of a run, whose functions take the run's `Setup`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax.sharding import Mesh
@@ -11,6 +11,7 @@ from jaxrl_llm.method import Method
 from jaxrl_llm.models import frozen, layout
 from jaxrl_llm.rollouts.timing import Observer
 from jaxrl_llm.sampling.compiler import Compiler
+from jaxrl_llm.step.numbers import numbers_of, with_numbers
 from jaxrl_llm.step.setup import Setup, on_mesh
 
 
@@ -21,7 +22,7 @@ class RunCompiler(Compiler[Setup]):
 
     def __init__(self, setup: Setup, progress: Observer) -> None:
         super().__init__(setup)
-        self.progress = progress
+        self.progress, self.numbers = progress, numbers_of(setup.method)
 
     @property
     def mesh(self) -> Mesh | None:
@@ -29,6 +30,13 @@ class RunCompiler(Compiler[Setup]):
 
     def tracing(self, setup: Setup) -> contextlib.AbstractContextManager[Any]:
         return on_mesh(setup)
+
+    def program(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def traced(numbers: Any, setup: Setup, *args: Any) -> Any:
+            with self.tracing(setup):
+                return function(setup.replace(method=with_numbers(setup.method, numbers)), *args)
+
+        return traced
 
     @contextlib.contextmanager
     def compiling(self, name: str) -> Iterator[None]:

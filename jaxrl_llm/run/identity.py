@@ -15,6 +15,7 @@ from jaxrl_llm.run import earlier_code, migrations, user_code
 from jaxrl_llm.run.dry_run import NO_OWN_INPUTS, OwnInputs, probe, wide_probe
 from jaxrl_llm.settings import EpisodeLimits, Generation, Prompting, stored
 from jaxrl_llm.step import by_tensor
+from jaxrl_llm.step.numbers import numbers_of, with_numbers
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.storage.formats import FREE_SETTINGS, differing, is_earlier
 
@@ -60,12 +61,13 @@ def probed(
 ) -> tuple[Array, Array]:
     """The numbers of `probe` and of `wide_probe`, computed in one compiled program."""
 
-    def numbers() -> tuple[Array, Array]:
+    def probes(numbers: Mapping[str, Array]) -> tuple[Array, Array]:
+        traced = with_numbers(method, numbers)
         # The first release always probed with two prompts, which a variable may not suit.
-        first = probe(method, objectives, num_prompts if method.variables else 2, own)
-        return first, wide_probe(method, objectives, num_prompts, own)
+        first = probe(traced, objectives, num_prompts if method.variables else 2, own)
+        return first, wide_probe(traced, objectives, num_prompts, own)
 
-    return jax.jit(numbers)()
+    return jax.jit(probes)(numbers_of(method))
 
 
 def describe_code(

@@ -26,7 +26,7 @@ class Compiler(Generic[S]):
 
     def __init__(self, setup: S, programs: dict[Any, Any] | None = None) -> None:
         self.setup = setup
-        self.swept: dict[str, np.ndarray] = {}  # in a sweep, each swept number's value in each lane
+        self.numbers: dict[str, Any] = {}  # a method's, which its programs take as arguments
         self._programs = {} if programs is None else programs
 
     @property
@@ -43,9 +43,9 @@ class Compiler(Generic[S]):
         return contextlib.nullcontext()
 
     def program(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """What is compiled: a function of the swept numbers, the setup and the arguments."""
+        """What is compiled: a function of the numbers, the setup and the arguments."""
 
-        def traced(swept: Any, setup: S, *args: Any) -> Any:
+        def traced(numbers: Any, setup: S, *args: Any) -> Any:
             with self.tracing(setup):
                 return function(setup, *args)
 
@@ -72,7 +72,7 @@ class Compiler(Generic[S]):
         program.__name__ = _by_name.name_of(function)  # for profiles
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)),
-            (self.swept, self.setup, *args),
+            (self.numbers, self.setup, *args),
         )
         if mesh is not None and mesh.size > 1:
             program = jax.jit(program)  # so that it is traced once, for its shapes and for itself
@@ -106,4 +106,4 @@ class Compiler(Generic[S]):
         if key not in self._programs:
             with self.compiling(name):
                 self._programs[key] = self.compile(function, *args, donate=donate)
-        return self._programs[key](self.swept, self.setup, *args)
+        return self._programs[key](self.numbers, self.setup, *args)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import inspect
 import itertools
 import math
 import numbers
@@ -12,9 +11,9 @@ from typing import Any
 
 from jaxrl_llm import _by_name
 from jaxrl_llm.errors import require, require_counts, require_seed
-from jaxrl_llm.method import COUNTS, Method
+from jaxrl_llm.method import Method
 from jaxrl_llm.models import lora
-from jaxrl_llm.recipes import Recipe, configure, settings_among, settings_of
+from jaxrl_llm.recipes import Recipe, configure, is_count, settings_among, settings_of
 from jaxrl_llm.run.folder import plain
 from jaxrl_llm.run.lane_groups import Lane, LaneGroup, recipe_of
 
@@ -55,17 +54,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _shapes_program(recipe: Recipe, name: str) -> bool:
-    """Whether a setting is a size or a count, which is declared by annotating it `int`."""
-    declared = (
-        None if isinstance(recipe, Method) else inspect.signature(recipe).parameters.get(name)
-    )
-    return name in COUNTS or bool(declared and declared.annotation in (int, "int"))
-
-
 def is_traced(name: str, values: Sequence[Any], recipes: Iterable[Recipe]) -> bool:
     """Whether the values of an axis can be lanes of one program."""
-    if name in _OF_ADAPTERS or any(_shapes_program(recipe, name) for recipe in recipes):
+    if name in _OF_ADAPTERS or any(is_count(recipe, name) for recipe in recipes):
         return False
     if all(isinstance(x, list | tuple) and len(x) == len(values[0]) for x in values):
         values = [number for vector in values for number in vector]

@@ -89,13 +89,13 @@ class LaneCompiler(RunCompiler):
         self._methods: dict[tuple[int, ...], Method] = {}
         self._program, self._programs_elsewhere = program, dict[Any, Any]()
         first = swept_numbers(program.lanes[0])  # which gives the shapes until lanes are loaded
-        self.swept = {name: np.array([x] * width, np.float32) for name, x in first.items()}
+        self.numbers = {name: np.array([x] * width, np.float32) for name, x in first.items()}
 
     def load(self, lanes: Sequence[Lane]) -> None:
         """Set each lane's swept numbers. With the same number of lanes, nothing recompiles."""
         each = [swept_numbers(lane) for lane in lanes]
-        self.swept = {name: np.array([x[name] for x in each], np.float32) for name in each[0]}
-        self.swept = self._spread(self.swept)
+        self.numbers = {name: np.array([x[name] for x in each], np.float32) for name in each[0]}
+        self.numbers = self._spread(self.numbers)
         distinct = {repr(x.numbers): x.numbers for x in lanes}  # a setting's seeds share its method
         built = {key: self._build(**numbers) for key, numbers in distinct.items()}
         self._methods = {(i,): built[repr(lane.numbers)] for i, lane in enumerate(lanes)}
@@ -103,7 +103,7 @@ class LaneCompiler(RunCompiler):
     def elsewhere(self, setup: Setup) -> "LaneCompiler":
         other = LaneCompiler(setup, self.progress, self._program, *self.lanes)
         other._programs, other._methods = self._programs_elsewhere, self._methods
-        other.swept = other._spread(self.swept)
+        other.numbers = other._spread(self.numbers)
         return other
 
     def methods(self) -> dict[tuple[int, ...], Method]:

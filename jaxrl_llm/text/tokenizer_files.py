@@ -68,7 +68,7 @@ def _from_file(folder: Path) -> Any:
 
 def load(folder: Path) -> Any:
     """The transformers tokenizer in a model's folder."""
-    from transformers import AutoTokenizer
+    import transformers
 
     has_file = (folder / _FILE).is_file()
     if not has_file and (pieces := sorted(folder.glob("*.model"))):
@@ -85,7 +85,7 @@ def load(folder: Path) -> Any:
     try:
         if has_file:
             return _from_file(folder)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
 

@@ -24,6 +24,7 @@ from jaxrl_llm.policies import generation
 from jaxrl_llm.run import checks, identity
 from jaxrl_llm.sampling import engine
 from jaxrl_llm.sampling.compiler import Compiler
+from jaxrl_llm.step.numbers import with_numbers
 from jaxrl_llm.sweeps import memory
 from jaxrl_llm.sweeps.lanes import LaneCompiler
 from jaxrl_llm.text.tokenizer import Tokenizer
@@ -85,45 +86,56 @@ def _remembered(function):
     return remembered
 
 
-def _only_what_is_read(compiler, function):
-    """The setup without the models' names, and for a sampler without most of the method.
+def _leave_out_what_is_unread(compiler, function):
+    """Take the models' names out of the setup, and for a sampler most of the method.
 
     A program that read what is left out would raise.
     """
     setup = compiler.setup
     if isinstance(compiler, generation.PolicyCompiler):
-        return setup.replace(name=None, base_name=None) if hasattr(setup, "base_name") else setup
+        if hasattr(setup, "base_name"):
+            compiler.setup = setup.replace(name=None, base_name=None)
+        return
     if hasattr(setup.policy, "base_name"):
         setup = setup.replace(policy=setup.policy.replace(name=None, base_name=None))
     samples = getattr(function, "func", function).__module__ == engine.__name__
-    if not samples or isinstance(compiler, LaneCompiler):
-        return setup
-    read = ("offline", "prompts", "group", "keep_top")
-    method, top = {x: getattr(setup.method, x) for x in read}, {"top_tokens", "top_logp"}
-    return setup.replace(
-        method=SimpleNamespace(**method),
-        needs=SimpleNamespace(responses=setup.needs.responses, inputs=setup.needs.inputs & top),
-        **dict.fromkeys(("reward_names", "num_prompts")),
-    )
+    if samples and not isinstance(compiler, LaneCompiler):
+        read = ("offline", "prompts", "group", "keep_top")
+        method, top = {x: getattr(setup.method, x) for x in read}, {"top_tokens", "top_logp"}
+        compiler.numbers = {}
+        setup = setup.replace(
+            method=SimpleNamespace(**method),
+            needs=SimpleNamespace(responses=setup.needs.responses, inputs=setup.needs.inputs & top),
+            **dict.fromkeys(("reward_names", "num_prompts")),
+        )
+    compiler.setup = setup
 
 
 def _shapes(compiler, args):
     """All that a program depends on besides its function, with shapes in place of arrays."""
-    given = compiler.swept, compiler.setup, args
+    given = compiler.numbers, compiler.setup, args
     shapes = jax.tree.map(lambda x: (np.shape(x), jax.numpy.result_type(x)), given)
     return shapes, [getattr(compiler, name, None) for name in ("_build", "_mesh")]
 
 
 def _compile(compiler, function, *args, donate=False, compile_it=Compiler.compile):
     compiler = copy.copy(compiler)
-    compiler.setup = _only_what_is_read(compiler, function)
+    _leave_out_what_is_unread(compiler, function)
 
     def make():
         program = compile_it(compiler, function, *args, donate=donate)
         as_traced = jax.tree.structure(compiler.setup).unflatten
-        return lambda swept, setup, *args: program(swept, as_traced(jax.tree.leaves(setup)), *args)
+        return lambda numbers, setup, *args: program(
+            {name: numbers[name] for name in compiler.numbers},
+            as_traced(jax.tree.leaves(setup)),
+            *args,
+        )
 
-    return _once(key_of([function, donate, _shapes(compiler, args)]), make)
+    alike = copy.copy(compiler)
+    if compiler.numbers and not isinstance(compiler, LaneCompiler):  # whose values are arguments
+        method = with_numbers(compiler.setup.method, dict.fromkeys(compiler.numbers, 0.5))
+        alike.setup = compiler.setup.replace(method=method)
+    return _once(key_of([function, donate, _shapes(alike, args)]), make)
 
 
 def _lane_bytes(source, numbers, estimate=memory.lane_bytes):

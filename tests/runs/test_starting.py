@@ -1,0 +1,79 @@
+"""What a run compiles and imports before its first step."""
+
+import dataclasses
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from tiny import ONE, FirstToken, assert_close
+
+from jaxrl_llm import Method, advantages, losses, methods, train
+from jaxrl_llm.models.kernels import graphs
+from jaxrl_llm.run.dry_run import probe
+from jaxrl_llm.step.numbers import numbers_of, with_numbers
+from jaxrl_llm.step.setup import Needs
+
+MODEL = Path(__file__).parents[1] / "format_1/model"
+
+
+def run(method, **options):
+    options = {"steps": 3, "mesh": ONE, "progress": False} | options
+    return train(method, tiny.table(), FirstToken(size=8), **options)
+
+
+def test_new_numbers_give_the_same_programs_and_their_own_results(monkeypatch):
+    def programs_and_weights(method, **options):
+        texts, compiled = [], graphs.compiled
+
+        def noted(traced, device):
+            texts.append(traced.lower().as_text())
+            return compiled(traced, device)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "compiled", noted)
+            return texts, run(method, **options).policy.params
+
+    first, _ = programs_and_weights("grpo", lr=0.1, minibatches=2, decay_steps=9)
+    other = methods.grpo(lr=0.3, minibatches=2, decay_steps=5, eps_high=0.01, kl_coef=0.5)
+    second, weights = programs_and_weights(other, seed=7, steps=4)
+    assert first == second
+    # A copy is no longer known to be a built-in method, so its loss has constants.
+    third, with_constants = programs_and_weights(dataclasses.replace(other), seed=7, steps=4)
+    assert third != second
+    assert_close(weights, with_constants)
+
+
+@pytest.mark.parametrize("name", methods.__all__)
+def test_a_method_with_other_numbers_is_the_method_that_they_build(name):
+    recipe = getattr(methods, name)
+    other = {key: 0.75 * float(x) for key, x in numbers_of(recipe()).items()}
+    wanted, arrays = recipe(**other), {key: np.float32(x) for key, x in other.items()}
+    assert Needs.of(with_numbers(recipe(), arrays)) == Needs.of(wanted)
+    both = jax.jit(lambda x: (probe(with_numbers(recipe(), x), 2), probe(wanted, 2)))
+    np.testing.assert_allclose(*both(arrays), rtol=1e-4)
+
+
+def test_a_users_functions_may_branch_on_their_numbers():
+    def mine(scale: float = 2.0, lr: float = 0.1):
+        def advantage(rewards):
+            sign = 1 if isinstance(scale, float) and scale > 1 else -1
+            return sign * math.sqrt(scale) * advantages.grpo(rewards)
+
+        return Method(advantage, losses.clipped(), lr=lr if lr < 1 else 0.0)
+
+    chance = {x: jax.nn.softmax(run(mine, scale=x).policy.params)[:, 1].mean() for x in (0.5, 3.0)}
+    assert chance[0.5] < jax.nn.softmax(tiny.table().params)[:, 1].mean() < chance[3.0]
+
+
+def test_preparing_a_run_imports_nothing_slow_that_it_has_no_use_for():
+    code = (
+        "import sys, jaxrl_llm.cli.commands; from jaxrl_llm import policies;"
+        f"policies.language_model({str(MODEL)!r});"
+        "print({'torch', 'pandas', 'xarray', 'matplotlib', 'scipy.optimize'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
