@@ -1,7 +1,7 @@
 """Answer every problem, for `evaluate` and for a run's held-out prompts alike."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -18,6 +18,7 @@ from jaxrl_llm.evaluation import problems
 from jaxrl_llm.evaluation.responses import SCORES, rows_of
 from jaxrl_llm.policies.generation import Keyed, Request, RequestDraw
 from jaxrl_llm.rewards.grading import Grader
+from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.sampling.engine import Engine, Place
 from jaxrl_llm.tasks.encoded import Encoded
 
@@ -34,6 +35,7 @@ class Answering:
         answers_only: Whether rewards will get each response without its trace, as they do in
             training under a method that ranks pairs.
         width: Prompts are padded to at least this many tokens.
+        greedy: Answers the greedy requests, in place of a program of their own.
     """
 
     engine: Engine
@@ -43,6 +45,7 @@ class Answering:
     answers_only: bool = False
     width: int = 1
     lanes: tuple[int, ...] = ()
+    greedy: Callable[[Prompts], Rollout] | None = None
 
     def __post_init__(self) -> None:
         names, self._endings = problems.of_rows(self.data)
@@ -71,12 +74,28 @@ class Answering:
                         row["problem_id"] += self._endings[request.ids[place]]
         return [[row for place in real for row in by_place[place]] for by_place in found.values()]
 
+    def shared_out(self, name: str, plan: Sequence[Request], share: int) -> Rows:
+        """A greedy row for each problem, from lanes that all have the same weights.
+
+        Each lane answers its own `share` of the problems, and `plan` is that for the first lane's.
+        """
+        found, size = dict[int, dict[str, Any]](), self.data.size
+        for call, request in enumerate(plan):
+            ids = np.minimum(request.ids + share * np.arange(*self.lanes)[:, None], size - 1)
+            for lane, rows in self._rows(name, request._replace(ids=ids), call).items():
+                found |= zip(ids[lane].tolist(), rows, strict=True)
+        for i, row in found.items():
+            row["problem_id"] += self._endings[i]
+        return [found[i] for i in range(size)]
+
     def sample(self, name: str, request: Request, call: int) -> Sampled:
         """The responses to one request, in the call of the sampler that is numbered `call`."""
         self.engine.check()
-        data, ids = self.data, np.broadcast_to(request.ids, (*self.lanes, len(request.ids)))
+        data, ids = self.data, np.broadcast_to(request.ids, (*self.lanes, request.ids.shape[-1]))
         draw = RequestDraw.of(data.policy, request, self.keyed, np.full(self.lanes, call))
         prompts, seeds = data.prompts(ids, self.width), partial(problems.seeds_of, data)
+        if request.greedy and self.greedy:
+            return Sampled(self.greedy(prompts), {}, {})
         return player.respond(self.engine, name, draw, data, prompts, seeds)
 
     def _rows(self, name: str, request: Request, call: int) -> dict[Place, Rows]:

@@ -239,12 +239,20 @@ class Collector:
         now.watch.lap("reward_seconds")
         return Answer(graded.prompts, graded, sampled.metrics)
 
+    def greedy(self, state: State, prompts: Prompts) -> Rollout:
+        """Each prompt's greedy response, from the program of a plain round of this shape."""
+        draw = self._draw(state, 0, self.compiler.setup.needs.responses)
+        draw = draw.replace(all_greedy=np.full(state.step.shape, True))
+        rollout = self._respond(state, 0, draw, prompts).rollout
+        return rollout.map_responses(lambda x: np.take(x, [0], prompts.ids.ndim))
+
     def _draw(self, state: State, attempt: int, group: int) -> "_RoundDraw":
         return _RoundDraw(
             group=group,
             in_one_call=not running.has_slots(self.data.policy),
             state=self.for_sampler(state),
             attempt=np.full(state.step.shape, attempt, np.int32),
+            all_greedy=np.full(state.step.shape, False),
         )
 
     def _respond(
@@ -333,10 +341,12 @@ class _RoundDraw(Draw, kw_only=True):
 
     state: State
     attempt: Any
+    all_greedy: Any  # an array, so that held-out prompts can use training's program
     call: EngineCall | None = None
 
     def sampler(self, setup: Setup, prompts: Prompts) -> Sampler:
-        return responding.sampler(setup, self.state, prompts, self.attempt, self.call)
+        made = responding.sampler(setup, self.state, prompts, self.attempt, self.call)
+        return dataclasses.replace(made, greedy=made.greedy | self.all_greedy)
 
     def own_sample(self, setup: Setup, prompts: Prompts) -> Rollout:
         return responding.sample(setup, self.state, prompts, self.attempt, self.call)[0]

@@ -1,5 +1,6 @@
 """Score a policy's responses to prompts that it is never trained on."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,11 +13,14 @@ from jaxrl_llm._stats import response_means
 from jaxrl_llm.evaluation import answering, responses, scores
 from jaxrl_llm.evaluation.answering import Answering, Rows
 from jaxrl_llm.losses import k3
-from jaxrl_llm.policies import Policy, generation
-from jaxrl_llm.policies.generation import Keyed
+from jaxrl_llm.policies import Policy, generation, running
+from jaxrl_llm.policies.generation import Keyed, Request
+from jaxrl_llm.policies.prompts import bucket
 from jaxrl_llm.rewards.calling import names_of
 from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Rollout
+from jaxrl_llm.rollouts import padding
+from jaxrl_llm.rollouts.collect import Collector
 from jaxrl_llm.sampling.engine import Engine
 from jaxrl_llm.step.inputs import logp_of, teacher_of
 from jaxrl_llm.step.setup import Setup
@@ -25,8 +29,12 @@ from jaxrl_llm.tasks import TextTask
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.privileged import Privileged
 
+_NAME = "the held-out sampler"
 _KL_KEYS = 2**30  # where the numbers of its keys start, apart from those of the responses
 _FEW = 32  # prompts that any device can answer at once
+# Training's sampler gives a whole group where one greedy response is wanted. Up to so many decoding
+# steps, and so many products with a weight, that takes a small part of the time of compiling.
+_FEW_STEPS, _LITTLE_WORK = 512, 2e9
 
 
 def _policy_and_key(setup: Setup, params: Any, seed: Array) -> tuple[Policy, Array]:
@@ -110,41 +118,76 @@ def _greedy_batches(data: Encoded, prompts: int, group: int) -> int:
     return min(affordable, group, -(-data.size // prompts))
 
 
+def _suits(collector: Collector, data: Encoded, lanes: int) -> bool:
+    """Whether training's sampler can answer the prompts of `data`, with little waste."""
+    setup, trained = collector.compiler.setup, collector.data
+    method, (prompts, group) = setup.method, setup.needs.shape
+    has_other_program = method.collect or method.carry or method.offline or collector.is_apart
+    if has_other_program or data.task.has_episodes or not padding.is_free(data):
+        return False
+    steps = math.ceil(data.size / prompts) * data.policy.max_new_tokens
+    work = lanes * steps * prompts * group * data.policy.config.active_weights
+    room = min(bucket(trained.longest, trained.limit), answering.LONG_PROMPT)
+    return data.longest <= room and steps <= _FEW_STEPS and work <= _LITTLE_WORK
+
+
+def _in_rounds(size: int, prompts: int) -> list[Request]:
+    """Greedy requests that each have as many prompts as a round of training."""
+    return [
+        Request(np.arange(i, i + prompts) % size, 1, True, prompts, min(prompts, size - i), 1)
+        for i in range(0, size, prompts)
+    ]
+
+
 def evaluate(
     engine: Engine,
     state: State,
     data: Encoded,
     samples: int = 0,
     informed: Privileged | None = None,
+    collector: Collector | None = None,
+    is_start: bool = False,
 ) -> list[dict[str, Any]]:
     """Each lane's greedy mean `reward`, also called `accuracy` if it is 0 or 1, and its `interval`.
 
     `samples` adds scores such as `avg@8`. `intervals` and `by_problem` hold those of every score.
     Several sources each have theirs, as in `source/NAME/reward`. `informed` has the prompts of a
-    privileged teacher.
+    privileged teacher. The sampler of training's `collector` is used if that is quicker than
+    compiling another. With `is_start`, all the lanes have the same weights.
     """
     setup, task, lanes = engine.compiler.setup, data.task, state.step.shape
     prompts = setup.sizes.sample_batch or setup.method.prompts
     size = prompts * _greedy_batches(data, prompts, setup.method.group)
     requests = partial(generation.requests, data.policy, data.size, shards=engine.shards)
-    plan = requests(None, size)
-    if samples:
-        plan += requests(samples, prompts * setup.method.group)
     # Prompts are padded to one length, so that the sampler is compiled once.
     usual = max((len(x) for x in data.tokens if len(x) <= answering.LONG_PROMPT), default=1)
     grader = Grader(task.rewards, task.monitors, engine.interruptible)
     keyed = Keyed(_policy_and_key, (state.params, state.seed))
     answers = Answering(engine, grader, data, keyed, setup.needs.pairs, usual, lanes)
+    sources = scores.sources_of(data.rows, answers.problem_ids)
+    has_teacher = setup.teacher is not None or informed is not None
 
+    plan, count = requests(None, size), math.prod(lanes)
+    # Sampled responses depend on a lane's seed, as those of a policy's own `sample` may.
+    only_greedy = not (samples or has_teacher) and running.has_slots(data.policy)
+    if collector and not has_teacher and _suits(collector, data, count):
+        plan = _in_rounds(data.size, setup.needs.prompts)
+        answers.greedy, answers.width = partial(collector.greedy, state), collector.data.longest
+    elif is_start and count > 1 and only_greedy and data.longest == usual and grader.functions:
+        share = math.ceil(data.size / count)
+        plan = generation.requests(data.policy, share, None, size, engine.shards)
+        once = answers.shared_out(_NAME, plan, share)
+        return [_result(once, [], task, grader, size, sources)] * count
+    if samples:
+        plan += requests(samples, prompts * setup.method.group)
     rows: list[Rows] = [[] for _ in np.ndindex(lanes)]
     for number, request in enumerate(plan if grader.functions else []):
         groups = "" if request.greedy else f" for groups of {request.group}"
-        found = answers.answer(f"the held-out sampler{groups}", plan, number)
+        found = answers.answer(_NAME + groups, plan, number)
         rows = [earlier + new for earlier, new in zip(rows, found, strict=True)]
     kl: list[Rows] = [[] for _ in rows]
-    has_teacher = setup.teacher is not None or informed is not None
     for call, request in enumerate(requests(1, size) if has_teacher else [], _KL_KEYS):
-        rollout = answers.sample("the held-out sampler for the teacher", request, call).rollout
+        rollout = answers.sample(_NAME, request, call).rollout
         if informed and task.environment:  # which has written part of each prompt
             rollout = rollout._replace(prompts=informed.before(rollout.prompts))
         elif informed:
@@ -154,6 +197,4 @@ def evaluate(
         ids = [answers.problem_ids[i] for i in request.ids[: request.real_prompts]]
         for own, lane in zip(kl, np.asarray(values).reshape(len(kl), -1).tolist(), strict=True):
             own += [{"problem_id": id, "kl": x} for id, x in zip(ids, lane, strict=False)]
-
-    sources = scores.sources_of(data.rows, answers.problem_ids)
     return [_result(own, kl[i], task, grader, size, sources) for i, own in enumerate(rows)]

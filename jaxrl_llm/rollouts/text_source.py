@@ -79,8 +79,15 @@ class TextSource(RolloutSource):
         if self.held_out_data is None:
             return []
         with self._closing_environments(self.held_out_data):
+            data, informed = self.held_out_data, self.held_out_informed
             return held_out.evaluate(
-                self._engine, state, self.held_out_data, samples, self.held_out_informed
+                self._engine,
+                state,
+                data,
+                samples,
+                informed,
+                collector=self._collector,
+                is_start=not np.max(state.step),
             )
 
     def start(self, seed: Any) -> State:

@@ -12,11 +12,14 @@ import pytest
 import tiny
 from tiny import ONE, FirstToken, assert_close
 
-from jaxrl_llm import Method, advantages, losses, methods, train
+from jaxrl_llm import Method, advantages, evaluate, losses, methods, policies, sweep, tasks, train
 from jaxrl_llm.models.kernels import graphs
+from jaxrl_llm.rollouts import held_out
 from jaxrl_llm.run.dry_run import probe
 from jaxrl_llm.step.numbers import numbers_of, with_numbers
 from jaxrl_llm.step.setup import Needs
+from jaxrl_llm.storage.formats import read_lines
+from jaxrl_llm.storage.paths import at
 
 MODEL = Path(__file__).parents[1] / "format_1/model"
 
@@ -68,6 +71,59 @@ def test_a_users_functions_may_branch_on_their_numbers():
 
     chance = {x: jax.nn.softmax(run(mine, scale=x).policy.params)[:, 1].mean() for x in (0.5, 3.0)}
     assert chance[0.5] < jax.nn.softmax(tiny.table().params)[:, 1].mean() < chance[3.0]
+
+
+def lucky(completion_ids):
+    return [sum(ids) % 97 / 97 for ids in completion_ids]
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    """Its weights are large enough for each prompt to get a response of its own."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save_model(folder, "qwen2", initializer_range=0.5)
+    tiny.save_tokenizer(folder)
+    return policies.language_model(folder, max_new_tokens=4)
+
+
+TASK = tasks.TextTask(
+    [{"prompt": f"Question {i}"} for i in range(12)],
+    [lucky],
+    held_out=[{"prompt": f"Other {i % 10}"} for i in range(11)],  # one comes twice
+)
+SMALL = {"steps": 2, "prompts": 3, "group": 2, "lr": 0.05}
+
+
+def by_problem(policy):
+    found = evaluate(policy, TASK, progress=False).scores["greedy"].by_problem
+    assert len({*found.values()}) > 5
+    return found
+
+
+def test_a_small_evaluation_uses_the_sampler_of_training_and_leaves_it_alone(policy, capsys):
+    scored = train("dr-grpo", policy, TASK, mesh=ONE, eval_every=1, **SMALL)
+    said = capsys.readouterr().err.splitlines()
+    assert sum(x.startswith("Compiling") and "sampler" in x for x in said) == 1
+    assert scored.held_out[0]["by_problem"]["greedy"] == by_problem(policy)
+    assert scored.held_out[2]["by_problem"]["greedy"] == by_problem(scored.policy)
+    plain = train("dr-grpo", policy, dataclasses.replace(TASK, held_out=()), mesh=ONE, **SMALL)
+    assert_close(scored.policy.params, plain.policy.params, 0)
+
+
+def test_the_lanes_of_a_sweep_share_the_scoring_of_their_start(policy, on_host, tmp_path):
+    graded = []
+
+    def seen(prompts):
+        graded.extend(x for x in prompts if x.startswith("Other"))
+        return [0.0] * len(prompts)
+
+    on_host(held_out, "_LITTLE_WORK", 0)
+    task = dataclasses.replace(TASK, monitors=[seen])
+    sweep("dr-grpo", policy, task, seeds=3, out=tmp_path, progress=False, **SMALL)
+    assert len(graded) == (1 + 3) * len(TASK.held_out)
+    lanes = [read_lines(at(f"{tmp_path}:seed={x}") / "held_out.jsonl") for x in range(3)]
+    assert [x[0]["by_problem"]["greedy"] for x in lanes] == [by_problem(policy)] * 3
+    assert len({x[1]["reward"] for x in lanes}) == 3
 
 
 def test_preparing_a_run_imports_nothing_slow_that_it_has_no_use_for():
