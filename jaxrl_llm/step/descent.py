@@ -93,14 +93,17 @@ class Objective:
         """
 
         def update(before: tuple[Any, Any], groups: Array) -> tuple[tuple[Any, Any], Any]:
-            params, moments = before
             minibatch = batch.take(groups)
-            grads, loss, tallies = self.gradient(params, minibatch, wanted=apply)
-            changes, moments = optimizer.update(grads, moments, params)
-            after = optax.apply_updates(params, changes), moments
+            grads, loss, tallies = self.gradient(before[0], minibatch, wanted=apply)
+
+            def step(params: Any, moments: Any) -> tuple[Any, Any]:
+                changes, moments = optimizer.update(grads, moments, params)
+                return optax.apply_updates(params, changes), moments
+
             norm, filled = global_norm(grads), minibatch.rollout.mask.any()
             finite = jnp.isfinite(norm) & jnp.isfinite(jnp.minimum(norm, norm_limit) ** 2)
-            after = optax.tree.where(finite & filled & apply, after, before)
+            # With `where`, the compiler would copy the weights and the moments.
+            after = jax.lax.cond(finite & filled & apply, step, lambda *same: same, *before)
             return after, (loss, norm, finite, filled, tallies)
 
         end, (losses, norms, finite, filled, tallies) = jax.lax.scan(update, start, updates)
