@@ -105,7 +105,7 @@ class Block(nn.Module):
 
     def _mlp(self, x: Array, width: int) -> Array:
         both = layout.by_prompt(self._linear("gate_up", x, 2, width), None, None, "tensor")
-        gate, up = jnp.unstack(both, axis=-2)
+        gate, up = both[..., 0, :], both[..., 1, :]  # `unstack` has a slower gradient on a CPU
         activation = _ACTIVATIONS[self.config.activation]
         h = activation(self._adapted("gate", x, gate)) * self._adapted("up", x, up)
         return self._adapted("down", h, self._linear("down", h, self.config.width))

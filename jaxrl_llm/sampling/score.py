@@ -59,9 +59,29 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
     """The derivative multiplies in the decoder's dtype, so the backward pass does too."""
     hidden, head, exact_head = primals
     d_head = tangents[2].astype(hidden.dtype)
-    change = jnp.einsum("pnd,vd->pnv", tangents[0], head)
-    change += jnp.einsum("pnd,pvd->pnv" if d_head.ndim == 3 else "pnd,vd->pnv", hidden, d_head)
+    change = jnp.einsum("pnd,vd->pnv", tangents[0], head) + _through_head(hidden, d_head)
     return _logits(hidden, head, exact_head), change.astype(jnp.float32)
+
+
+def _through_head(hidden: Array, d_head: Array) -> Array:
+    """The change in the logits that a change in the head makes.
+
+    For the head's gradient, a CPU would transpose all the logits' gradients. The optimisation
+    barriers make it transpose the hidden states and the result, which are smaller.
+    """
+
+    def plain(hidden: Array, d_head: Array) -> Array:
+        return jnp.einsum("pnd,pvd->pnv" if d_head.ndim == 3 else "pnd,vd->pnv", hidden, d_head)
+
+    def by_columns(hidden: Array, d_head: Array) -> Array:
+        columns = jax.lax.optimization_barrier(jax.lax.collapse(hidden, 0, 2).T)
+        change = columns.T @ jax.lax.optimization_barrier(d_head.T)
+        return change.reshape(*hidden.shape[:2], -1)
+
+    positions, width = hidden.shape[0] * hidden.shape[1], hidden.shape[2]
+    if layout.sizes() or positions <= width:
+        return plain(hidden, d_head)
+    return jax.lax.platform_dependent(hidden, d_head, cpu=by_columns, default=plain)
 
 
 def heads(network: Network, rows: int) -> tuple[Array, Array]:

@@ -1,17 +1,21 @@
 """A policy's distribution over tokens, as the sampler and the trainer both define it."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl_llm._stats import Number
+from jaxrl_llm.models import layout
 from jaxrl_llm.models.attention import KEPT
 from jaxrl_llm.rollout import Scores
 
 # The logit of a token that cannot be drawn. It is finite, so that the token's term in the entropy,
 # `probability * log-probability`, is 0 and not NaN.
 NEVER = -1e30
+_CPU_CACHED = 2**22  # about as many logits as stay in a CPU's cache
 
 
 def tempered(logits: Array, temperature: Number, real_tokens: int) -> Array:
@@ -28,6 +32,20 @@ def tempered(logits: Array, temperature: Number, real_tokens: int) -> Array:
 
 def moments(logits: Array) -> tuple[Array, Array]:
     """The log-sum-exp of `logits` and their softmax's entropy, exponentiating them only once."""
+    if layout.sizes() or logits.size <= _CPU_CACHED:
+        return _moments(logits)
+    return jax.lax.platform_dependent(logits, cpu=_moments_by_slices, default=_moments)
+
+
+def _moments_by_slices(logits: Array) -> tuple[Array, Array]:
+    """A few positions at a time, so that a CPU never writes the exponentials to its memory."""
+    *shape, vocabulary = logits.shape
+    slices = logits.reshape(-1, math.gcd(math.prod(shape), 8), vocabulary)
+    normaliser, entropy = jax.lax.map(_moments, slices)
+    return normaliser.reshape(shape), entropy.reshape(shape)
+
+
+def _moments(logits: Array) -> tuple[Array, Array]:
     shape = logits.shape[:-1]
     # On a CPU, JAX 0.10 sums several times slower if an axis has size 1.
     logits = jnp.squeeze(logits, [i for i, size in enumerate(shape) if size == 1])

@@ -31,7 +31,7 @@ from jaxrl_llm.models.architecture import AttentionLayer, DeltaLayer
 from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.rollouts.compiler import RunCompiler
-from jaxrl_llm.sampling import packing, score
+from jaxrl_llm.sampling import packing, score, softmax
 from jaxrl_llm.step import micro_batches, update
 from jaxrl_llm.step.micro_batches import Batch
 from jaxrl_llm.step.setup import Setup
@@ -307,6 +307,27 @@ def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch):
 
     monkeypatch.setattr(running, "_CPU_LOGITS_BYTES", 0)  # a token in each chunk
     np.testing.assert_allclose(gradient(hidden), 600 * gradient(hidden[:, :1]), 1e-3)
+
+
+def test_many_logits_have_the_scores_and_gradients_of_a_plain_softmax(monkeypatch):
+    """A CPU takes these in slices, and transposes the product that gives the head's gradient."""
+    monkeypatch.setattr(softmax, "_CPU_CACHED", 0)
+    rng = np.random.default_rng(0)
+    hidden, tokens = rng.normal(size=(2, 18, 16)).astype("f"), rng.integers(0, 24, (2, 18))
+
+    def ours(params, hidden):
+        return tuple(score._scores(running.network(POLICY.replace(params=params)), hidden, tokens))
+
+    def plain(params, hidden):
+        logp = jax.nn.log_softmax(hidden @ params["embedding"].T)
+        return (logp * jax.nn.one_hot(tokens, 24)).sum(-1), -(jnp.exp(logp) * logp).sum(-1)
+
+    @partial(jax.jit, static_argnums=0)
+    def with_gradients(scores):
+        out, backward = jax.vjp(scores, POLICY.params, hidden)
+        return out, backward(jax.tree.map(jnp.cos, out))
+
+    assert_close(with_gradients(ours), with_gradients(plain))
 
 
 def test_prompts_of_any_length_share_one_compilation_of_each_program(model_folder, monkeypatch):
