@@ -1,7 +1,7 @@
 """The compiler of a run, whose functions take the run's `Setup`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
@@ -27,6 +27,10 @@ class RunCompiler(Compiler[Setup]):
     @property
     def mesh(self) -> Mesh | None:
         return self.setup.sizes.mesh
+
+    @property
+    def models(self) -> Sequence[Any]:
+        return self.setup.policy, self.setup.teacher
 
     def tracing(self, setup: Setup) -> contextlib.AbstractContextManager[Any]:
         return on_mesh(setup)

@@ -1,19 +1,36 @@
 """Compile pure functions for a mesh, once for each shape that they are called with."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm import _by_name
-from jaxrl_llm.models import layout
+from jaxrl_llm.models import Config, layout
 from jaxrl_llm.models.kernels import graphs
 
 S = TypeVar("S")
+_TINY = 100_000  # weights, as in a random model for trying out a reward or a method
+# On a CPU these halve the time of compiling, and make the program up to a fifth slower.
+_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+
+
+def _options_for(models: Sequence[Any], device: Any) -> dict[str, Any]:
+    """Tiny language models take far longer to compile than to run, so they are optimised less.
+
+    Other versions of XLA have other options. Any that `XLA_FLAGS` names are left alone.
+    """
+    configs = [getattr(model, "config", None) for model in models if model is not None]
+    are_tiny = all(isinstance(x, Config) and x.active_weights <= _TINY for x in configs)
+    if not (are_tiny and device.platform == "cpu" and jaxlib.__version__.startswith("0.10.")):
+        return {}
+    return {name: x for name, x in _QUICKLY.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 class Compiler(Generic[S]):
@@ -33,6 +50,11 @@ class Compiler(Generic[S]):
     def mesh(self) -> Mesh | None:
         """The mesh that the programs run on. It is None only if a subclass has its `shardings`."""
         raise NotImplementedError
+
+    @property
+    def models(self) -> Sequence[Any]:
+        """The policies in the setup, each of which may be None."""
+        return [self.setup]
 
     def tracing(self, setup: S) -> contextlib.AbstractContextManager[Any]:
         """The context in which a function is traced."""
@@ -92,7 +114,8 @@ class Compiler(Generic[S]):
         self, function: Callable[..., Any], *args: Any, donate: bool = False
     ) -> Callable[..., Any]:
         """The compiled program for arguments like these, which it takes as `program` does."""
-        return graphs.compiled(self.traced(function, *args, donate=donate), jax.local_devices()[0])
+        traced, device = self.traced(function, *args, donate=donate), jax.local_devices()[0]
+        return graphs.compiled(traced, device, **_options_for(self.models, device))
 
     def __call__(
         self, name: str, function: Callable[..., Any], *args: Any, donate: bool = False

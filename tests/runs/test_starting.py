@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jaxlib
 import numpy as np
 import pytest
 import tiny
@@ -14,8 +15,10 @@ from tiny import ONE, FirstToken, assert_close
 
 from jaxrl_llm import Method, advantages, evaluate, losses, methods, policies, sweep, tasks, train
 from jaxrl_llm.models.kernels import graphs
+from jaxrl_llm.policies import generation
 from jaxrl_llm.rollouts import held_out
 from jaxrl_llm.run.dry_run import probe
+from jaxrl_llm.sampling import compiler
 from jaxrl_llm.step.numbers import numbers_of, with_numbers
 from jaxrl_llm.step.setup import Needs
 from jaxrl_llm.storage.formats import read_lines
@@ -124,6 +127,28 @@ def test_the_lanes_of_a_sweep_share_the_scoring_of_their_start(policy, on_host, 
     lanes = [read_lines(at(f"{tmp_path}:seed={x}") / "held_out.jsonl") for x in range(3)]
     assert [x[0]["by_problem"]["greedy"] for x in lanes] == [by_problem(policy)] * 3
     assert len({x[1]["reward"] for x in lanes}) == 3
+
+
+@pytest.mark.skipif(not jaxlib.__version__.startswith("0.10."), reason="needs that XLA's options")
+def test_only_a_tiny_model_is_optimised_less_and_it_writes_the_same(monkeypatch):
+    def generated(**settings):
+        given, compiled = [], graphs.compiled
+
+        def noted(traced, device, **options):
+            given.append(options)
+            return compiled(traced, device, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "compiled", noted)
+            patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+            for name, value in settings.items():
+                patch.setattr(compiler, name, value)
+            generation._programs_for.cache_clear()
+            return policies.language_model(MODEL, max_new_tokens=3).generate(["Hi"]), given[0]
+
+    quickly, fully = generated(), generated(_TINY=1000)
+    assert quickly == (fully[0], {"xla_cpu_use_fusion_emitters": False})
+    assert fully[1] == {}
 
 
 def test_preparing_a_run_imports_nothing_slow_that_it_has_no_use_for():

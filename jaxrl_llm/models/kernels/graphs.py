@@ -103,9 +103,9 @@ def options(traced: Any, device: Any) -> dict[str, Any]:
     return chosen
 
 
-def compiled(traced: Any, device: Any) -> Any:
+def compiled(traced: Any, device: Any, **more_options: Any) -> Any:
     """Compile a traced program, which is to run on devices like `device`."""
-    return traced.lower().compile(options(traced, device) or None)
+    return traced.lower().compile(options(traced, device) | more_options or None)
 
 
 def _is_nested(arguments: Any) -> bool:
