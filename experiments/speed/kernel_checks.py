@@ -15,6 +15,7 @@ from jaxrl_llm.models import Config, grouped
 from jaxrl_llm.models.cache import Room, Rows
 from jaxrl_llm.models.kernels import catalogue, choice, interpreter, trials
 from jaxrl_llm.models.kernels.catalogue import Decoding, Grouped, Kernel, Packed, Use
+from jaxrl_llm.sampling.room import reserved
 
 Findings = dict[str, Any]
 KERNELS = {kernel.name: kernel for kernel in catalogue.KERNELS}
@@ -62,7 +63,7 @@ def _cases(work: type) -> dict[str, Use]:
     if work is Grouped:
         return {"few rows": Grouped(_config(), 2), "many rows": Grouped(_config(), 256)}
     length, window = (160, 64) if _on_cpu() else (3072, 512)
-    size = Room.of(2, 32, 4, length, 2) if _on_cpu() else Room.of(4, _PROMPT, 32, length, 8)
+    size = reserved(2, 32, 4, length, 2) if _on_cpu() else Room.of(4, _PROMPT, 32, length, 8)
     size = length if work is Packed else size
     wide = _config(heads=8, kv_heads=2, head_dim=256)  # as in Qwen3.5 and Gemma 3
     return {
@@ -181,7 +182,7 @@ def _timings(kernel: Kernel) -> Iterator[tuple[str, Use, Callable[[], float]]]:
     prompt, group = (16, 2) if _on_cpu() else (_PROMPT, _GROUP)
     for rows in few:
         for tokens in many:
-            use = Decoding(c, Room.of(rows // group, prompt, rows, tokens - prompt, group), None)
+            use = Decoding(c, reserved(rows // group, prompt, rows, tokens - prompt, group), None)
             yield f"{rows} rows of {tokens} tokens", use, partial(_time_decoding, kernel, use)
 
 

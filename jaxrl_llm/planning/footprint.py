@@ -27,6 +27,7 @@ from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.planning.programs import Step
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.sampling import prefill
+from jaxrl_llm.sampling.room import Limits
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
 # The compiler packs a program's temporary arrays into one block, with gaps between them.
@@ -91,7 +92,8 @@ class NetworkBytes:
     def sampling(self, room: Room) -> float:
         policy, c = self.policy, self.policy.config
         caches = cache_bytes(policy.attention, c, policy.dtype, room, self.chip.platform)
-        row = prefill.row_length(room, running.ACCELERATOR_PREFILL)
+        usual = Limits.of(self.chip.platform, c).prefill_tokens
+        row = prefill.begun_length(room, usual) if room.pool else prefill.row_length(room, usual)
         # What the layers hand to their caches for each token of a row of prompts.
         handed = sum(
             mixer_features(c, x)[0] if isinstance(x, DeltaLayer) else 2 * c.kv_heads * c.head_dim
@@ -318,7 +320,9 @@ class Footprint:
     def sampler(self, sizes: Sizes) -> float:
         step = self.step
         model = step.policy if step.method.offline else step.models["update"]
-        first, further = (self._network(model, x).sampling(step.room(sizes)) for x in (True, False))
+        first, further = (
+            self._network(model, x).sampling(step.loops(sizes).room) for x in (True, False)
+        )
         return self._of_all_lanes(first, further)
 
     def stages(self, sizes: Sizes) -> dict[str, float]:

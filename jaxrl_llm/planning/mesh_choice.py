@@ -9,13 +9,13 @@ import psutil
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import layout
-from jaxrl_llm.models.cache import Room
 from jaxrl_llm.planning import chips, estimates, footprint
 from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.planning.estimates import Layout
 from jaxrl_llm.planning.programs import Step, as_loaded
 from jaxrl_llm.planning.timing import SPREAD, Clock, Lengths
 from jaxrl_llm.policies import LanguageModel
+from jaxrl_llm.sampling.room import reserved
 
 _USUAL_PROMPT = 1024  # tokens. Evaluation gives each longer prompt a call of its own
 
@@ -106,7 +106,7 @@ def for_evaluation(
         return {"data": 1}  # simulated devices share the cores and the memory
     room = estimates.MARGIN * hardware.chip.bytes - other_bytes / hardware.chips
     policy, prompt = as_loaded(policy), min(policy.longest_prompt, _USUAL_PROMPT)
-    caches = Room.of(slots, prompt, slots, policy.max_new_tokens, 1)
+    caches = reserved(slots, prompt, slots, policy.max_new_tokens, 1)
 
     def needs(mesh: dict[str, int]) -> float:
         sampling = footprint.NetworkBytes(policy, mesh, hardware.chip).sampling(caches)

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxrl_llm.method import Method
 from jaxrl_llm.models import Config, frozen
-from jaxrl_llm.models.cache import Room
 from jaxrl_llm.models.huggingface import hub, tensors
 from jaxrl_llm.models.kernels import graphs
 from jaxrl_llm.models.kernels.choice import for_platform
@@ -24,7 +23,8 @@ from jaxrl_llm.rollouts import replaying
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.run.dry_run import as_if_graded
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.step import learner, update
+from jaxrl_llm.sampling.room import Limits, Loops, reserved
+from jaxrl_llm.step import carry, learner, update
 from jaxrl_llm.step.distributions import Distributions
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.requests import blank
@@ -209,13 +209,22 @@ class Step:
             self.policy.longest_prompt, self.shape(parts), self.setup.needs.pairs
         )
 
-    def room(self, sizes: Sizes) -> Room:
-        """The sizes of the sampler's caches on one device."""
-        needs, shards = self.setup.needs, sizes.data_shards
+    def loops(self, sizes: Sizes) -> Loops:
+        """The sizes of the sampler's caches and loops on one device."""
+        policy, needs, shards = self.policy, self.setup.needs, sizes.data_shards
         groups = needs.prompts + self.method.carry
-        slots = ceil_div((sizes.sample_batch or groups) * needs.responses, shards)
-        lengths = self.policy.longest_prompt - 1, slots, self.policy.max_new_tokens
-        return Room.of(ceil_div(groups, shards), *lengths, needs.responses)
+        slots = ceil_div(
+            (sizes.sample_batch or carry.groups_at_once(self.setup)) * needs.responses, shards
+        )
+        lengths = policy.longest_prompt - 1, slots, policy.max_new_tokens
+        each = ceil_div(groups, shards)
+        return Loops.of(
+            *(reserved(each, *lengths, needs.responses), each, policy.config),
+            Limits.of(sizes.platform, policy.config),
+            stops=bool(policy.stop_ids),
+            narrow=policy.shapes == "fitted",
+            drafted=not self.method.carry,
+        )
 
     def traced(self, sizes: Sizes, make: MakeCompiler = RunCompiler) -> Iterator[tuple[str, Any]]:
         """The sampler and then each stage, by name, traced as a run or a sweep would trace them."""

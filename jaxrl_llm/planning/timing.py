@@ -23,8 +23,8 @@ from jaxrl_llm.planning.programs import Step
 from jaxrl_llm.planning.schedule import DecodingSteps, schedule
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import prefill
-from jaxrl_llm.sampling.generate import widths_for
 from jaxrl_llm.sampling.packing import first_fit
+from jaxrl_llm.sampling.room import Limits, Loops
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
 # These are assumptions, and no accelerator has checked them.
@@ -34,6 +34,9 @@ _COLLECTIVE_SECONDS = 10e-6  # before its first byte arrives
 _GRAPH_SECONDS = 20e-6  # for a GPU's host to launch a token's graph, and learn whether to go on
 # The kernels that a layer's forward pass launches, as compiled for an H100.
 _DENSE_KERNELS, _EXPERT_KERNELS = 16, 36
+
+# A response's mean drafts in a step that has rows to spare, and the share that are accepted.
+_USUAL_DRAFTS, _ACCEPTED = 2.0, 0.2
 
 SPREAD = 0.8  # of the responses' lengths, unless another is given
 # Bytes that are read or written for each trained weight.
@@ -88,10 +91,9 @@ class Lengths(NamedTuple):
 
 @functools.lru_cache(maxsize=64)  # many of the meshes that are compared sample in the same way
 def _schedule(lengths: Lengths, prompts: int, devices: int, room: Room, row: int) -> DecodingSteps:
-    """For so many `prompts` on each of the `devices`, which are read in rows of `row` tokens."""
+    """For so many `prompts` on each of the `devices`, which read usual rows of `row` tokens."""
     each = lengths.of_responses(devices * prompts * room.group, room.length)
-    in_a_prefill = max(1, int(row // lengths.prompt))
-    return schedule(each.reshape(devices, prompts, room.group), room, in_a_prefill)
+    return schedule(each.reshape(devices, prompts, room.group), room, lengths.prompt, row)
 
 
 def _launches(c: Config) -> float:
@@ -199,36 +201,38 @@ class Clock:
         return float(c.layers * self._gather("fsdp", whole / c.layers))
 
     def _sampling(self) -> float:
-        c, room, shards = (
-            self.step.policy.config,
-            self.step.room(self.sizes),
-            self.sizes.data_shards,
-        )
-        row = prefill.row_length(room, running.ACCELERATOR_PREFILL)
-        prompts = ceil_div(self.step.setup.needs.prompts, shards)
-        work = _schedule(self.lengths, prompts, shards, room, row)
-        # A prefill runs its whole row, however few prompts are in it, and gathers its own weights.
-        weights = _Weights.of(c, self._mesh)
-        tokens, copies = self.sizes.lanes * row, self._copies(self.step.models["update"])
+        c, loops = self.step.policy.config, self.step.loops(self.sizes)
+        room, usual = loops.room, Limits.of(self.chip.platform, c).prefill_tokens
+        prompts = ceil_div(self.step.setup.needs.prompts, self.sizes.data_shards)
+        work = _schedule(self.lengths, prompts, self.sizes.data_shards, room, usual)
+        weights, copies = _Weights.of(c, self._mesh), self._copies(self.step.models["update"])
         read, gathering = copies * (weights.total - weights.head), copies * self._gathering(c)
-        products = self._work(2 * tokens * weights.active, self._item * read)
-        one = products + _launches(c) + self._talk_in_layers(c, tokens) + gathering
-        return float(gathering + work.prefills * one + self._decoding(work, room.slots, copies))
 
-    def _decoding(self, work: DecodingSteps, slots: int, copies: int) -> float:
+        def reading(row: int) -> float:
+            """A packed row is run whole, however little is in it, and gathers its own weights."""
+            tokens = self.sizes.lanes * row
+            products = self._work(2 * tokens * weights.active, self._item * read)
+            return float(products + _launches(c) + self._talk_in_layers(c, tokens) + gathering)
+
+        prefills = work.prefills * reading(prefill.row_length(room, usual))
+        rereads = work.rereads * reading(prefill.begun_length(room, usual))
+        return gathering + prefills + rereads + self._decoding(work, loops, copies)
+
+    def _decoding(self, work: DecodingSteps, loops: Loops, copies: int) -> float:
         policy, needs, prompt = self.step.policy, self.step.setup.needs, self.lengths.prompt
         c, weights = policy.config, _Weights.of(policy.config, self._mesh)
-        rows, positions, _ = work
-        narrows = policy.shapes == "fitted" and policy.stop_ids
-        widths = np.sort(widths_for(c, slots, policy.max_new_tokens) if narrows else [slots])
+        rows, positions, widths = work.rows, work.positions, np.sort(loops.widths)
         run = self.sizes.lanes * widths[np.searchsorted(widths, rows)]
+        # The drafts of a response in the narrowest loop, and the tokens that it then gains a step.
+        drafts = np.clip(widths[0] / rows - 1, 0, min(loops.room.drafts, _USUAL_DRAFTS))
+        gained, mean, rows = 1 + _ACCEPTED * drafts, positions / rows, rows * (1 + drafts)
 
         unchosen = (1 - c.active_experts / max(c.experts, 1)) ** (run * self._mesh["expert"])
         read = copies * self._item * (weights.total - unchosen * weights.experts)
         products = self._work(2 * run * (weights.active + weights.head), read)
         # Plain attention reads a prompt once for its group, and the paged kernels once for a row.
-        readers = np.ceil(rows / needs.responses) if policy.attention == "plain" else rows
-        per_head, mean = 2 * c.head_dim / self._mesh["tensor"], positions / rows
+        readers = np.ceil(work.rows / needs.responses) if policy.attention == "plain" else rows
+        per_head = 2 * c.head_dim / self._mesh["tensor"]
         own = costs.keys_seen(c, mean)
         in_prompt = costs.keys_seen(c, mean + prompt) - own
         attention = self.sizes.lanes * self._work(
@@ -242,7 +246,8 @@ class Clock:
             # With plain attention, each of a layer's collectives ends one graph and begins another.
             cuts = sum(2 * c.layers for axis in ("tensor", "expert") if self._mesh[axis] > 1)
             fixed += _GRAPH_SECONDS * (1 + cuts * (policy.attention == "plain"))
-        return float((products + attention + choice + self._talk_in_layers(c, run) + fixed).sum())
+        each = products + attention + choice + self._talk_in_layers(c, run) + fixed
+        return float((each / gained).sum())
 
     def _passes(self, model: Any, trains: bool, has_head: bool = True) -> float:
         """All the micro-batches of a rollout: forward alone, or with gradients and updates."""

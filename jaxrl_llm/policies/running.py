@@ -21,6 +21,7 @@ from jaxrl_llm.policies.base import Policy
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.sampling.generate import Sampler
 from jaxrl_llm.sampling.network import Network
+from jaxrl_llm.sampling.room import Limits
 from jaxrl_llm.sampling.softmax import tempered
 from jaxrl_llm.sampling.token_choice import Part, choose
 from jaxrl_llm.text.stop_strings import Matcher
@@ -34,8 +35,6 @@ LOGITS_SHARE = 1 / 48  # of an accelerator's memory, for the float32 logits that
 # to spare and little speed, so it gets room for all the float32 logits of its usual micro-batch of
 # 1,280 tokens, even with the largest vocabulary, Gemma's.
 _CPU_LOGITS_BYTES = 4 * 1280 * 262_144
-_CPU_SLOTS = 64  # more rows make a CPU's matrix products no quicker
-_CPU_PREFILL, ACCELERATOR_PREFILL = 384, 4096
 _built_in: set[Any] = set()
 
 
@@ -186,16 +185,16 @@ def sampler(
 ) -> Sampler:
     """Build the sampler for a batch of prompts.
 
-    `slots` is the most responses that are decoded at once. By default that is all of them, except
-    on a CPU, where it is `_CPU_SLOTS` for each shard of the batch. A CPU also takes no more than
-    fit in `USUAL_BYTES`.
+    `slots` is as in `Sampler`. By default there is one for each response, except on a CPU, which
+    has its `Limits.most_slots` for each shard of the batch. A CPU also takes no more than fit in
+    `USUAL_BYTES`.
     """
     check_context(policy.config, prompts.tokens.shape[1], policy.max_new_tokens)
-    on_cpu = (platform or jax.default_backend()) == "cpu"
-    usual = _CPU_SLOTS * layout.batch_shards(layout.sizes()) if on_cpu else len(prompts.ids) * group
-    slots = slots or usual
-    if on_cpu:
-        slots = min(slots, _fitting_slots(policy) * layout.batch_shards(layout.sizes()))
+    platform, shards = platform or jax.default_backend(), layout.batch_shards(layout.sizes())
+    limits = Limits.of(platform, policy.config)
+    slots = slots or (limits.most_slots * shards if limits.most_slots else len(prompts.ids) * group)
+    if platform == "cpu":
+        slots = min(slots, _fitting_slots(policy) * shards)
     part = Part.on_mesh(policy.config.vocab_size)
     return Sampler(
         network=network(policy),
@@ -208,6 +207,6 @@ def sampler(
         stop_ids=policy.stop_ids,
         matcher=matcher(policy),
         slots=slots,
-        prefill_tokens=_CPU_PREFILL if on_cpu else ACCELERATOR_PREFILL,
+        limits=limits,
         narrow=policy.shapes == "fitted",
     )

@@ -5,8 +5,9 @@ as in continuous batching. A prompt is read (prefilled) once, into an entry of t
 whole group shares. A row is a slot's place in the batch of one decoding step.
 
 Each device has its own share of the prompts and its own slots, so arrays have a first axis of
-devices. `slots.py` tracks what each slot is writing, `prefill.py` packs the prompts and
-`token_choice.py` draws the tokens. Start reading at `Sampler.advance`.
+devices. `room.py` chooses the sizes, `slots.py` tracks what each slot is writing, `pool.py` gives
+it memory, `prefill.py` packs the prompts, `drafts.py` fills idle rows and `token_choice.py` draws
+the tokens. Start reading at `Sampler.advance`.
 """
 
 import dataclasses
@@ -20,15 +21,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm._stats import divide, most_in_lanes
-from jaxrl_llm.models import Config, decoder, layout, stacks
+from jaxrl_llm.models import decoder, layout, stacks
 from jaxrl_llm.models.cache import Cache, Room, Rows
 from jaxrl_llm.models.decoder import Unstacked
 from jaxrl_llm.models.kernels import choice as kernels
 from jaxrl_llm.models.kernels import graphs
 from jaxrl_llm.models.layers import thin_product
 from jaxrl_llm.rollout import Prompts, Rollout, Scores
-from jaxrl_llm.sampling import prefill, slots, token_choice
+from jaxrl_llm.sampling import drafts, pool, prefill, slots, token_choice
 from jaxrl_llm.sampling.network import Network
+from jaxrl_llm.sampling.room import Limits, Loops, reserved
 from jaxrl_llm.sampling.slots import Begun, NewTokens, Slots
 from jaxrl_llm.text.stop_strings import Matcher
 
@@ -37,11 +39,6 @@ Choose = Callable[[Array, Array, Array], tuple[Array, Scores]]
 
 It is called on each device, with that device's rows and its part of the vocabulary.
 """
-# Narrower copies of the loop are compiled only if the model's active weights times the tokens in a
-# device's slots reach this number. For less work, compiling them takes longer than they save.
-_NARROWING_WORK = 1e12
-# The narrowest copy has at least 8 rows, since fewer are no quicker. There are at most 4 copies.
-_FEWEST_ROWS, _MOST_WIDTHS = 8, 4
 
 
 class SamplerState(NamedTuple):
@@ -58,14 +55,23 @@ class SamplerState(NamedTuple):
 
 
 class _Status(NamedTuple):
-    """What the loops' conditions read. It is the same on every device, and mostly in every lane."""
+    """What the loops' conditions read. It is the same on every device and in every lane."""
 
     wants_prompts: Array  # whether a slot is idle until another prompt is read
-    lane_wants_prompts: Array  # whether that is so in this lane of a sweep
-    lane_can_store: Array  # whether a prompt of this lane is waiting, and has a free entry
-    has_unread: Array  # whether a carried-over response has yet to be read into the cache
+    can_store: Array  # whether a prompt is waiting and the cache has a free entry for it
+    has_unread: Array  # whether a begun response has yet to be read into the cache
     running: Array  # the number of running slots on the busiest device
     is_early: Array | bool  # whether `advance` has reached neither of its limits
+
+
+class _Given(NamedTuple):
+    """What each row `[W]` of a decoding step starts from."""
+
+    tokens: Array  # its input
+    keys: Array
+    greedy: Array
+    matched: Array  # the stop strings' matcher's state after that input
+    expects: Any = None  # with drafts, as in `drafts.Drafted`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,16 +95,18 @@ class Sampler:
         greedy: `[G]`, or one value for all: which responses always take the likeliest token.
         stop_ids: The tokens that end a response.
         matcher: Finds stop strings, which end a response too.
-        slots: The most responses under way at once, over all devices.
-        prefill_tokens: How many prompt tokens a device should read at once.
-        narrow: Also compile the loop for fewer rows, so that the last few responses run faster.
+        slots: How many responses of the greatest length the caches hold, over all devices. While
+            they are shorter, more may be under way.
+        limits: The sizes that suit the devices.
+        narrow: Also compile the loop for fewer rows, and with drafts, so that the last few
+            responses run faster.
         sparse: Many of the responses may have ended before they start. The loop is then compiled
             for fewer rows however little work there is, so that those places cost nothing.
         keep_top: How many of the likeliest tokens at each position to keep, with their log-probs,
             as the rollout's inputs `top_tokens` and `top_logp`.
         pause: For episodes. A response that stops keeps its slot and waits for `go_on`. How long it
             waits must not change even the rounding of any response, so the loop then has one width
-            and reads all the prompts at the start.
+            and no drafts, and reads all the prompts at the start.
         turn_length: With `pause`, a response also waits once it has drawn this many tokens in a
             row.
         packs_begun: Read the tokens that are given to `start` in packed rows, like prompts, and not
@@ -117,7 +125,7 @@ class Sampler:
     stop_ids: Sequence[int] = ()
     matcher: Matcher | None = None
     slots: int
-    prefill_tokens: int = 256
+    limits: Limits
     narrow: bool = True
     sparse: bool = False
     keep_top: int = 0
@@ -179,46 +187,44 @@ class Sampler:
         """Read prompts and decode until every response has ended or paused, or a limit is reached.
 
         `until` limits the number of ended groups plus pauses, counted from the start of sampling.
-        `steps` limits the decoding steps of this call, each of which gives a response one token.
+        `steps` limits the decoding steps of this call, each of which gives a response a token or,
+        with drafts, a few.
         """
         last_step = None if steps is None else now.steps + steps
         prompts = jax.tree.map(self._by_device, prefill.SplitPrompts.of(self.prompts))
         keys = self._by_response(self._response_keys())
         kept, now = now.unstacked, now._replace(unstacked=None)
-        weights, widths = kept or self.unstacked(), [self._room.slots]
-        if self.narrow and not self.pause and self.sparse:
-            widths = _halved(self._room.slots)
-        elif self.narrow and not self.pause and (self.stop_ids or self.matcher):
-            widths = widths_for(self.network.decoder.config, self._room.slots, self.length)
+        weights, widths = kept or self.unstacked(), self._loops.widths
 
-        def decodes(now: SamplerState, fewer: int) -> Array:
+        def reads(now: SamplerState) -> Array:
+            # Read prompts only when a slot is waiting for one. Which prompts share a packed row,
+            # and so their rounding, then does not depend on when `advance` was interrupted.
+            status = self._status(now)
+            return status.can_store if self.pause else status.wants_prompts
+
+        def decodes(now: SamplerState, loop: int) -> Array:
             status = self._status(now, until, last_step)
             must_read = status.wants_prompts | status.has_unread
-            return status.is_early & ~must_read & (status.running > fewer)
+            is_its_turn = self._loop_for(now, prompts, status.running) == loop
+            return status.is_early & ~must_read & (status.running > 0) & is_its_turn
 
         def goes_on(now: SamplerState) -> Array:
             status = self._status(now, until, last_step)
             return status.is_early & (status.wants_prompts | (status.running > 0))
 
         def read_and_decode(now: SamplerState) -> SamplerState:
-            # Read prompts only when a slot is waiting for one. Which prompts share a packed row,
-            # and so their rounding, then does not depend on when `advance` was interrupted.
-            # Nor does it depend on a sweep's other lanes, since a cache may outlast the weights.
-            wanted = self._status(now).lane_wants_prompts
-            read = partial(self._read_prompts, prompts, wanted)
-            now = jax.lax.while_loop(
-                lambda x: most_in_lanes(wanted & self._status(x).lane_can_store), read, now
-            )
-            if self.packs_begun:
+            now = jax.lax.while_loop(reads, partial(self._read_prompts, prompts), now)
+            if self._reads_begun:
                 read = partial(self._read_begun, prompts)
                 now = jax.lax.while_loop(lambda x: self._status(x).has_unread, read, now)
-            for width, fewer in zip(widths, [*widths[1:], 0], strict=True):
-                step = partial(self._decode, weights, prompts, keys, width)
+            for loop, width in enumerate(widths):
+                room = self._room if width == widths[-1] else self._room._replace(drafts=0)
+                step = partial(self._decode, weights, prompts, keys, width, room)
                 with jax.named_scope(graphs.DECODING):
-                    now = jax.lax.while_loop(partial(decodes, fewer=fewer), step, now)
+                    now = jax.lax.while_loop(partial(decodes, loop=loop), step, now)
             return now
 
-        now = now._replace(slots=layout.by_prompt(jax.vmap(slots.refill)(now.slots)))
+        now = now._replace(slots=self._refilled(now.slots))
         now = jax.lax.while_loop(goes_on, read_and_decode, now)
         return now._replace(unstacked=kept)
 
@@ -259,7 +265,7 @@ class Sampler:
             tests = (
                 test(mine, self._room.entries) for test in (slots.wants_prompts, slots.can_store)
             )
-            unread = mine.unread.any() if self.packs_begun else False
+            unread = mine.unread.any() if self._reads_begun else False
             events = mine.ended_groups.sum() + mine.pauses
             return jnp.stack([*tests, unread, mine.running.sum(), events])
 
@@ -268,28 +274,39 @@ class Sampler:
         is_early = True if until is None else most_in_lanes(events.sum() < until)
         if last_step is not None:
             is_early &= most_in_lanes(now.steps < last_step)
-        wants, can, unread, running = (x.max() * self._is_short(now) for x in work)
-        any_wants, unread, running = map(most_in_lanes, (wants, unread, running))
-        return _Status(any_wants > 0, wants > 0, can > 0, unread > 0, running, is_early)
+        wants, can, unread, running = (most_in_lanes(x * self._is_short(now)) for x in work)
+        return _Status(wants > 0, can > 0, unread > 0, running, is_early)
 
-    def _read_prompts(
-        self, prompts: prefill.SplitPrompts, wanted: Array, now: SamplerState
-    ) -> SamplerState:
+    def _loop_for(self, now: SamplerState, prompts: prefill.SplitPrompts, running: Array) -> Array:
+        """Which copy of the decoding loop is to take the next step."""
+        widths = self._loops.widths
+        if widths[-1] <= widths[0]:
+            return (running <= jnp.array(widths[1:], jnp.int32)).sum()
+        gains = layout.everywhere(jax.vmap(drafts.expected_gain)(now.slots, prompts))
+        return jnp.int32(most_in_lanes(gains) >= self.limits.least_gain)
+
+    def _read_prompts(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
         """Prefill: run one packed row of waiting prompts, cache them and start their responses."""
-        room, length = self._room, prefill.row_length(self._room, self.prefill_tokens)
-        pack = partial(prefill.next_row, entries=room.entries, length=length)
+        room, length = self._room, prefill.row_length(self._room, self.limits.prefill_tokens)
+        wants = jax.vmap(partial(slots.wants_prompts, entries=room.entries))(now.slots)
+        # A sweep's lane reads nothing on account of another, since a cache may outlast the weights.
+        is_wanted = self.pause or layout.everywhere(wants).any() & self._is_short(now)
+        pack = partial(prefill.next_row, is_wanted=is_wanted, room=room, length=length)
         mine, row = layout.by_prompt(jax.vmap(pack)(now.slots, prompts))
-        stores = [kind.store for kind in self._kinds]
-        places = row.entry, row.segments.positions
-        caches = self._read(now.caches, row, room.prompt_length, stores, *places)
-        # A lane that wanted none has only written to room that stays free.
-        mine = jax.tree.map(partial(jnp.where, wanted), mine, now.slots)
-        return now._replace(slots=jax.vmap(slots.refill)(mine), caches=caches)
+
+        def whole_prompts(store: Any, memory: Any, read: Any, row: prefill.Row, room: Room) -> Any:
+            read = jax.tree.map(lambda x: x[row.column], read)
+            return store(memory, read, row.entry, row.position, room)
+
+        stores = [partial(whole_prompts, kind.store) for kind in self._kinds]
+        caches = self._read(now.caches, row, room.prompt_length, stores, row)
+        return now._replace(slots=self._refilled(mine), caches=caches)
 
     def _read_begun(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
-        """Run one packed row of carried-over responses, and cache each in its slot."""
+        """Run one packed row of begun responses, and cache each in its slot."""
         longest = self._room.prompt_length + self.length
-        pack = partial(prefill.next_begun, length=max(longest, self.prefill_tokens))
+        length = prefill.begun_length(self._room, self.limits.prefill_tokens)
+        pack = partial(prefill.next_begun, is_wanted=self._is_short(now), length=length)
         mine, row = layout.by_prompt(jax.vmap(pack)(now.slots, prompts))
         stores = [kind.restore for kind in self._kinds]
         caches = self._read(now.caches, row, longest, stores, row.places)
@@ -301,18 +318,22 @@ class Sampler:
         row: prefill.Row | prefill.BegunRow,
         longest: int,
         stores: list[Any],
-        *places: Any,
+        places: Any,
     ) -> list[Any]:
         """Run the decoder on a packed row, and write what each layer computed into its cache.
 
         `stores` has each layer's `Cache.store` or `Cache.restore`, which is also given `places`.
         """
         _, read = self.network.run(decoder.read_packed, row.tokens, row.segments, longest)
-        spread, after = (layout.HEADS, layout.HEADS, *[layout.ROWS] * len(places)), []
-        for layer, (store, memory) in enumerate(zip(stores, caches, strict=True)):
-            store = layout.on_each_row(partial(store, room=self._room), spread, layout.HEADS)
+        spread, after = (layout.HEADS, layout.HEADS, layout.ROWS), []
+        # Each kind of cache is traced once for all its layers.
+        store_of = {
+            kind: jax.jit(layout.on_each_row(partial(x, room=self._room), spread, layout.HEADS))
+            for kind, x in zip(self._kinds, stores, strict=True)
+        }
+        for layer, (kind, memory) in enumerate(zip(self._kinds, caches, strict=True)):
             own = stacks.of_layer(self.network.decoder.config, read, layer)
-            after.append(store(memory, own, *places))
+            after.append(store_of[kind](memory, own, places))
         return after
 
     def _decode(
@@ -321,43 +342,45 @@ class Sampler:
         prompts: prefill.SplitPrompts,
         keys: Array,
         width: int,
+        room: Room,
         now: SamplerState,
     ) -> SamplerState:
-        """One decoding step: a token for each running slot, with `width` rows on a device."""
-        rows, tokens, keys, greedy = jax.vmap(partial(self._rows, width))(now.slots, prompts, keys)
-        # A sweep's lane that has enough groups stands still while the other lanes finish.
+        """One decoding step: a token or more for each running slot, in `width` rows on a device."""
+        rows, given = jax.vmap(partial(self._rows, width, room))(now.slots, prompts, keys)
+        # A sweep's lane that has `enough` groups stands still while the other lanes finish.
         rows = rows._replace(live=rows.live & self._is_short(now))
         plans = {
-            kind: layout.on_each_row(
-                partial(kind.plan, room=self._room), (layout.ROWS,), layout.ROWS
-            )(rows)
+            kind: layout.on_each_row(partial(kind.plan, room=room), (layout.ROWS,), layout.ROWS)(
+                rows
+            )
             for kind in dict.fromkeys(self._kinds)
         }
         caches = [
             (kind, x, plans[kind][0]) for kind, x in zip(self._kinds, now.caches, strict=True)
         ]
         positions = rows.prompt_length + rows.position
-        hidden, memories = self.network.run(decoder.step, weights, caches, tokens, positions)
+        hidden, memories = self.network.run(decoder.step, weights, caches, given.tokens, positions)
         logits = self.network.temper(thin_product(hidden, weights.head, jnp.float32))
         spread = layout.ROWS, layout.HEADS, layout.ROWS
         tokens, scores = layout.on_each_device(self.choose, spread, layout.ROWS)(
-            keys, logits, greedy
+            given.keys, logits, given.greedy
         )
 
-        stops = jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32))
-        responses = jnp.take_along_axis(now.slots.response, rows.slot, 1)
-        matched = jnp.take_along_axis(now.slots.matched, responses, 1)
+        stops, matched = jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32)), given.matched
         if self.matcher:
             matched, found = self.matcher.step(matched, tokens)
             stops |= found
-        slot = jnp.where(rows.live, rows.slot, self._room.slots)
-        drawn = NewTokens(slot, tokens, scores, stops, matched, self._likeliest(logits))
+        counts = is_last = rows.live
+        if room.drafts:
+            counts, is_last = jax.vmap(drafts.accepted)(rows, given.expects, tokens, stops)
+        places = jnp.where(counts, rows.slot, room.slots), rows.position, is_last
+        drawn = NewTokens(*places, tokens, scores, stops, matched, self._likeliest(logits))
         record = partial(slots.record, pause=self.pause, turn_length=self.turn_length)
-        mine = jax.vmap(slots.refill)(jax.vmap(record)(now.slots, drawn))
+        mine = self._refilled(jax.vmap(record)(now.slots, drawn))
 
         read, live = (sum(plans[kind][i] for kind in self._kinds) for i in (1, 2))
-        usage = jnp.stack([rows.live.sum(-1), jnp.full(self._devices, width), live, read], -1)
-        return SamplerState(layout.by_prompt(mine), memories, now.usage + usage, now.steps + 1)
+        usage = jnp.stack([counts.sum(-1), jnp.full(self._devices, width), live, read], -1)
+        return SamplerState(mine, memories, now.usage + usage, now.steps + 1)
 
     def _likeliest(self, logits: Array) -> dict[str, Array] | None:
         if not self.keep_top:
@@ -368,21 +391,36 @@ class Sampler:
         return found
 
     def _rows(
-        self, width: int, mine: Slots, prompts: prefill.SplitPrompts, keys: Array
-    ) -> tuple[Rows, Array, Array, Array]:
-        """Gather one device's running slots into `width` rows, of which any spare ones are idle.
-
-        Returns the rows, and for each its input token, its random key and whether it is greedy.
-        """
+        self, width: int, room: Room, mine: Slots, prompts: prefill.SplitPrompts, keys: Array
+    ) -> tuple[Rows, _Given]:
+        """Gather one device's running slots into `width` rows. Spare ones draft, or are idle."""
         slot = slots.nth_true(mine.running, width)
-        live, slot = slot < self._room.slots, jnp.minimum(slot, self._room.slots - 1)
+        live, slot = slot < room.slots, jnp.minimum(slot, room.slots - 1)
         response = jnp.where(live, mine.response[slot], 0)
         position = jnp.where(live, mine.position[slot], 0)
         prompt, member = jnp.divmod(response, self.group)
-        rows = Rows(live, slot, position, mine.entry[prompt], prompts.lengths[prompt])
+        blocks = None if mine.blocks is None else mine.blocks[slot]
+        rows = Rows(live, slot, position, mine.entry[prompt], prompts.lengths[prompt], blocks)
         tokens = jnp.where(position > 0, mine.tokens[response, position - 1], prompts.last[prompt])
-        keys = jax.vmap(jax.random.fold_in)(keys[response], position)
-        return rows, tokens, keys, jnp.broadcast_to(self.greedy, self.group)[member]
+        greedy = jnp.broadcast_to(self.greedy, self.group)[member]
+        given = _Given(tokens, keys[response], greedy, mine.matched[response])
+        if room.drafts:
+            guesses = drafts.Guesses.of(mine, prompts, slot, live)
+            rows, given = self._with_drafts(rows, given, guesses)
+        return rows, given._replace(keys=jax.vmap(jax.random.fold_in)(given.keys, rows.position))
+
+    def _with_drafts(
+        self, rows: Rows, given: _Given, guesses: drafts.Guesses
+    ) -> tuple[Rows, _Given]:
+        live, source, depth, expects = drafts.Drafted.of(rows.live, guesses)
+        tokens = jnp.concatenate([given.tokens[:, None], guesses.tokens], 1)[source, depth]
+        rows, given = jax.tree.map(lambda x: x[source], (rows, given))
+        matched = given.matched
+        if self.matcher:
+            for ahead, guess in enumerate(guesses.tokens[source].T):
+                matched = jnp.where(ahead < depth, self.matcher.step(matched, guess)[0], matched)
+        rows = rows._replace(live=live, position=jnp.where(live, rows.position + depth, 0))
+        return rows, given._replace(tokens=tokens, matched=matched, expects=expects)
 
     def _response_keys(self) -> Array:
         """A random key for each response, `[P, G]`."""
@@ -426,29 +464,34 @@ class Sampler:
         model = self.network.decoder
         return kernels.caches(model.kernel, model.config, model.dtype, self._room)
 
-    @functools.cached_property
+    @property
     def _room(self) -> Room:
         """The sizes of one device's caches."""
+        return self._loops.room
+
+    @functools.cached_property
+    def _loops(self) -> Loops:
         width, count = self.prompts.tokens.shape[1] - 1, -(-self.slots // self._devices)
-        room = Room.of(self._prompts_each, width, count, self.length, self.group)
+        room = reserved(self._prompts_each, width, count, self.length, self.group)
         if self.pause:
-            return room._replace(entries=self._prompts_each, independent=True)
-        return room
+            return Loops(room._replace(entries=self._prompts_each, independent=True), (room.slots,))
+        return Loops.of(
+            *(room, self._prompts_each, self.network.decoder.config, self.limits),
+            stops=bool(self.stop_ids or self.matcher),
+            narrow=self.narrow,
+            sparse=self.sparse,
+            # Drafts would let a sweep's other lanes change which groups end first.
+            drafted=self.is_enough is None,
+        )
 
+    @property
+    def _reads_begun(self) -> bool:
+        """Whether a response that has tokens and no cache is read in a packed row."""
+        return self.packs_begun or bool(self._room.pool)
 
-def widths_for(config: Config, slots: int, length: int) -> list[int]:
-    """The numbers of rows that the decoding loop is compiled for, widest first.
-
-    The first is all of a device's `slots`, and each later one is half of the one before.
-    """
-    if config.active_weights * slots * length < _NARROWING_WORK:
-        return [slots]
-    return _halved(slots)
-
-
-def _halved(slots: int) -> list[int]:
-    halves = [-(-slots // 2**i) for i in range(1, _MOST_WIDTHS)]
-    return [slots, *(width for width in halves if width >= _FEWEST_ROWS)]
+    def _refilled(self, mine: Slots) -> Slots:
+        filled: Slots = layout.by_prompt(jax.vmap(partial(pool.refill, room=self._room))(mine))
+        return filled
 
 
 def usage(now: SamplerState) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Prefill: choose which waiting prompts to read next, and pack them into one row of N tokens.
 
-Responses that were carried over from an earlier step are read back in the same way.
+The start that the prompts share, such as a system message, is in the row only once. Responses that
+have tokens but no cache are read back in rows too.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from jaxrl_llm.models.cache import Room, Rows
 from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.sampling.slots import Slots, free_entries, nth_true
+
+_MOST_STORED = 3  # times the tokens in a row, once each prompt has its copy of the shared start
 
 
 class SplitPrompts(NamedTuple):
@@ -37,11 +40,13 @@ class SplitPrompts(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A packed row of prompts."""
+    """A packed row of prompts, and the M tokens that they have when each is written out whole."""
 
     tokens: Array  # [N]
     segments: Segments
-    entry: Array  # [N]: the cache entry of each token's prompt. Out of range for padding
+    column: Array  # [M]: where in the row each of those tokens is
+    entry: Array  # [M]: the cache entry of its prompt. Out of range for padding
+    position: Array  # [M]: its place in that prompt
 
 
 def row_length(room: Room, usual: int) -> int:
@@ -49,37 +54,70 @@ def row_length(room: Room, usual: int) -> int:
     return max(room.prompt_length, min(usual, room.entries * room.prompt_length))
 
 
-def next_row(slots: Slots, prompts: SplitPrompts, entries: int, length: int) -> tuple[Slots, Row]:
+def stored_length(room: Room, row: int) -> int:
+    """M, for a row of so many tokens."""
+    return min(_MOST_STORED * row, room.entries * room.prompt_length)
+
+
+def next_row(
+    slots: Slots, prompts: SplitPrompts, is_wanted: Array | bool, room: Room, length: int
+) -> tuple[Slots, Row]:
     """Pack the next waiting prompts into a row of `length` tokens, and give each a cache entry.
 
-    It takes as many as both the row and the free entries have room for. Returns the slots, which
-    record the entries, and the row.
+    It takes as many as both the row and the free entries have room for, or none unless it
+    `is_wanted`. Returns the slots, which record the entries, and the row.
     """
-    count = len(prompts.lengths)
+    count, entries, most = len(prompts.lengths), room.entries, stored_length(room, length)
     place = nth_true(slots.unstored[slots.order], entries)
     chosen, entry = slots.order[place], nth_true(free_entries(slots, entries), entries)
-    lengths = prompts.lengths[chosen]
-    ends = lengths.cumsum()
-    fits = (place < count) & (entry < entries) & (ends <= length)
+    waits = is_wanted & (place < count) & (entry < entries)
+    tokens, lengths = prompts.tokens[chosen], prompts.lengths[chosen]
+    agree = (tokens == tokens[0]) & (jnp.arange(tokens.shape[1]) < lengths[:, None])
+    shared = jnp.where(waits[0], (agree | ~waits[:, None]).all(0).cumprod().sum(), 0)
+    rests = jnp.where(waits, lengths - shared, 0)
+    fits = waits & (shared + rests.cumsum() <= length) & (lengths.cumsum() <= most)
 
+    # The row is the shared start and then the rest of each prompt, which sees it as a response
+    # sees its prompt.
     columns = jnp.arange(length)
-    which = jnp.minimum((ends <= columns[:, None]).sum(-1), entries - 1)
-    is_token = fits[which] & (columns < ends[which])
-    start = jnp.where(is_token, (ends - lengths)[which], columns)
-    tokens = jnp.where(is_token, prompts.tokens[chosen[which], columns - start], 0)
-    row = Row(tokens, Segments(start, start, start), jnp.where(is_token, entry[which], entries))
-    return slots._replace(entry=with_rows(slots.entry, jnp.where(fits, chosen, count), entry)), row
+    which, within, is_rest = _laid_out(rests * fits, columns - shared)
+    is_shared = columns < shared
+    start = jnp.select([is_shared, is_rest], [0, columns - within], columns)
+    seen = jnp.where(is_rest, 0, start), jnp.where(is_rest, shared, start)
+    row = jnp.where(is_shared | is_rest, tokens[which, shared + within], 0)
+
+    which, position, is_token = _laid_out(lengths * fits, jnp.arange(most))
+    column = position + jnp.where(position < shared, 0, (rests.cumsum() - rests)[which])
+    stored = column, jnp.where(is_token, entry[which], entries), position
+    slots = slots._replace(entry=with_rows(slots.entry, jnp.where(fits, chosen, count), entry))
+    return slots, Row(row, Segments(start, *seen), *stored)
+
+
+def _laid_out(lengths: Array, columns: Array) -> tuple[Array, Array, Array]:
+    """Lay texts end to end. Gives each column's text, its place there, and whether it has one."""
+    ends = lengths.cumsum()
+    which = jnp.minimum((ends <= columns[:, None]).sum(-1), len(ends) - 1)
+    is_token = (columns >= 0) & (columns < ends[-1])
+    which = jnp.where(is_token, which, 0)
+    return which, jnp.where(columns < ends[-1], columns - (ends - lengths)[which], 0), is_token
 
 
 class BegunRow(NamedTuple):
-    """A packed row of carried-over responses, each after its own copy of its prompt."""
+    """A packed row of begun responses, each after its own copy of its prompt."""
 
     tokens: Array  # [N]
     segments: Segments
     places: Rows  # [N]: where in the slots each token belongs
 
 
-def next_begun(slots: Slots, prompts: SplitPrompts, length: int) -> tuple[Slots, BegunRow]:
+def begun_length(room: Room, usual: int) -> int:
+    """The tokens in a packed row of begun responses, which has room for the longest."""
+    return max(room.prompt_length + room.length, usual)
+
+
+def next_begun(
+    slots: Slots, prompts: SplitPrompts, is_wanted: Array | bool, length: int
+) -> tuple[Slots, BegunRow]:
     """Pack as many of the `unread` responses as fit in a row of `length`, each after its prompt.
 
     A response's last token is left out, since it is the input of its next decoding step. Returns
@@ -87,13 +125,11 @@ def next_begun(slots: Slots, prompts: SplitPrompts, length: int) -> tuple[Slots,
     """
     prompt, known = slots.response // slots.group, slots.length[slots.response]
     lengths = jnp.where(slots.unread, prompts.lengths[prompt] + known, 0)
-    ends = lengths.cumsum()
-    fits = slots.unread & (ends <= length)
+    fits = is_wanted & slots.unread & (lengths.cumsum() <= length)
 
     columns = jnp.arange(length)
-    slot = jnp.minimum((ends <= columns[:, None]).sum(-1), len(ends) - 1)
-    is_token = fits[slot] & (columns < ends[slot])
-    start = jnp.where(is_token, (ends - lengths)[slot], columns)
+    slot, within, is_token = _laid_out(lengths * fits, columns)
+    start = columns - within
     prompt, prompt_length = prompt[slot], prompts.lengths[prompt[slot]]
     position = columns - start - prompt_length
     tokens = jnp.select(
@@ -101,6 +137,7 @@ def next_begun(slots: Slots, prompts: SplitPrompts, length: int) -> tuple[Slots,
         [0, prompts.tokens[prompt, columns - start], prompts.last[prompt]],
         slots.tokens[slots.response[slot], position - 1],
     )
-    places = Rows(is_token, slot, position, slots.entry[prompt], prompt_length)
+    blocks = None if slots.blocks is None else slots.blocks[slot]
+    places = Rows(is_token, slot, position, slots.entry[prompt], prompt_length, blocks)
     slots = slots._replace(position=jnp.where(fits, known, slots.position))
     return slots, BegunRow(tokens, Segments(start, start, start), places)

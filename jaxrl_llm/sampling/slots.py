@@ -58,6 +58,7 @@ class Slots(NamedTuple):
     response: Array  # [K]: the response that the slot is writing, or FREE
     position: Array  # [K]: the place in that response of the token that the next step gives
     paused: Array  # [K]: whether the slot's response is waiting for `append` or `end`
+    blocks: Any  # [K, n]: with a pool, the blocks of the cache that the slot holds, and then FREE
     entry: Array  # [P]: the prompt's entry in the cache, or FREE until it has been stored
     order: Array  # [P]: the groups, in the order in which they get entries and slots
     pauses: Array  # how many times a response has paused
@@ -69,7 +70,8 @@ class Slots(NamedTuple):
         slot = jnp.zeros(room.slots, jnp.int32)
         top = no_top(grid.shape, keep_top, jnp)
         written = Begun(jnp.int32(grid), grid > 0, grid, grid, each, each > 0, top)
-        by_response, by_slot = (each > 0, each, each), (slot + FREE, slot, slot > 0)
+        blocks = jnp.full((room.slots, room.blocks_each), FREE, jnp.int32) if room.pool else None
+        by_response, by_slot = (each > 0, each, each), (slot + FREE, slot, slot > 0, blocks)
         by_group = each[:prompts] + FREE, jnp.arange(prompts, dtype=jnp.int32)
         return cls(*written, *by_response, *by_slot, *by_group, zero)
 
@@ -90,7 +92,7 @@ class Slots(NamedTuple):
 
     @property
     def unread(self) -> Array:
-        """`[K]`: the slots whose responses were begun earlier, and are not in the cache yet."""
+        """`[K]`: the slots whose responses have tokens that are not in the cache yet."""
         return self.running & (self.position == 0) & (self.length[self.response] > 0)
 
     @property
@@ -107,6 +109,12 @@ class Slots(NamedTuple):
     def queue(self) -> Array:
         """`[R]`: all the responses, in the order in which they get slots."""
         return (self.order[:, None] * self.group + jnp.arange(self.group)).ravel()
+
+    @property
+    def ready(self) -> Array:
+        """`[R]`: the responses that wait for a slot, and whose prompts are stored."""
+        is_stored = jnp.repeat(self.entry != FREE, self.group)
+        return is_stored & ~self.ended & ~self.of_responses(self.response != FREE)
 
     def of_responses(self, chosen: Array) -> Array:
         """`[R]`: whether each response is in one of the `chosen` `[K]` slots."""
@@ -149,14 +157,12 @@ def can_store(slots: Slots, entries: int) -> Array:
 
 def wants_prompts(slots: Slots, entries: int) -> Array:
     """Whether a slot is idle only because the next prompt has yet to be stored."""
-    return (slots.response == FREE).any() & can_store(slots, entries)
+    return (slots.response == FREE).any() & ~slots.ready.any() & can_store(slots, entries)
 
 
 def refill(slots: Slots) -> Slots:
     """Give each free slot the next response whose prompt is stored."""
-    free = slots.response == FREE
-    is_stored = jnp.repeat(slots.entry != FREE, slots.group)
-    is_ready = (is_stored & ~slots.ended & ~slots.of_responses(~free))[slots.queue]
+    free, is_ready = slots.response == FREE, slots.ready[slots.queue]
     place = (is_ready.cumsum() < free.cumsum()[:, None]).sum(-1)
     takes = free & (place < len(is_ready))
     return slots._replace(
@@ -168,7 +174,9 @@ def refill(slots: Slots) -> Slots:
 class NewTokens(NamedTuple):
     """What one decoding step gave for each of its rows, `[W]`."""
 
-    slot: Array  # the row's slot, or K for an idle row, so that writes to it are dropped
+    slot: Array  # the row's slot, or K for a row that does not count, so that it writes nothing
+    position: Array
+    is_last: Array  # whether it is the last row of its slot that counts
     tokens: Array
     scores: Scores
     stops: Array  # whether the token is a stop token, or completes a stop string
@@ -184,20 +192,20 @@ def record(slots: Slots, drawn: NewTokens, pause: bool, turn_length: int | None 
     """
     count, limit = slots.tokens.shape
     live = drawn.slot < len(slots.response)
-    response, position = slots.response[drawn.slot], slots.position[drawn.slot]
+    response, position = slots.response[drawn.slot], drawn.position
     # While a row reads appended tokens, its next token is known and what it draws is not used.
-    is_new = live & (position == slots.length[response])
+    is_new = live & (position >= slots.length[response])
     stops = is_new & drawn.stops
     is_cut = is_new & (position + 1 - slots.turn_start[response] == (turn_length or limit))
     pauses = (stops | is_cut) & (position + 1 < limit) & pause
     ends = live & ~pauses & (stops | (position + 1 == limit))
-    at = jnp.where(is_new, response, count)
+    at, at_last = (jnp.where(x, response, count) for x in (is_new, is_new & drawn.is_last))
 
     def written(old: Array, new: Array | bool) -> Array:
         return with_rows(old, (at, position), new)
 
     def by_slot(old: Array, new: Array) -> Array:
-        return with_rows(old, drawn.slot, new)
+        return with_rows(old, jnp.where(drawn.is_last, drawn.slot, len(old)), new)
 
     return slots._replace(
         tokens=written(slots.tokens, drawn.tokens),
@@ -205,13 +213,13 @@ def record(slots: Slots, drawn: NewTokens, pause: bool, turn_length: int | None 
         logp=written(slots.logp, drawn.scores.logp),
         entropy=written(slots.entropy, drawn.scores.entropy),
         top=jax.tree.map(written, slots.top, drawn.top),
-        length=with_rows(slots.length, at, position + 1),
-        finished=with_rows(slots.finished, at, stops),
+        length=with_rows(slots.length, at_last, position + 1),
+        finished=with_rows(slots.finished, at_last, stops),
         ended=with_rows(slots.ended, jnp.where(ends, response, count), True),
         response=by_slot(slots.response, jnp.where(ends, FREE, response)),
         position=by_slot(slots.position, position + 1),
         paused=by_slot(slots.paused, pauses),
-        matched=with_rows(slots.matched, at, jnp.where(pauses, 0, drawn.matched)),
+        matched=with_rows(slots.matched, at_last, jnp.where(pauses, 0, drawn.matched)),
         pauses=slots.pauses + pauses.sum(),
     )
 

@@ -1,5 +1,6 @@
 """The refilling sampler against a slow obvious one, under any schedule."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -13,9 +14,12 @@ from hypothesis import strategies as st
 from tiny import assert_close
 
 from jaxrl_llm import Prompts
+from jaxrl_llm._stats import bytes_of
 from jaxrl_llm.models import Decoder, cache, layout
+from jaxrl_llm.models.architecture import AttentionLayer, DeltaLayer
+from jaxrl_llm.models.kernels.interpreter import interpreted
 from jaxrl_llm.policies import running
-from jaxrl_llm.sampling import generate, slots, token_choice
+from jaxrl_llm.sampling import generate, prefill, room, slots, token_choice
 from jaxrl_llm.text.stop_strings import Matcher
 
 P, G, S, T = 6, 3, 40, 36
@@ -30,9 +34,9 @@ def random_prompts(seed):
 
 
 @jax.jit
-def next_tokens(tokens, mask, t, ids, key):
+def next_tokens(policy, tokens, mask, t, ids, key):
     """Run every whole sequence again, with no cache, and draw with each token's own key."""
-    logits = Decoder(POLICY.config).apply({"params": POLICY.params}, tokens, mask)[:, S - 1 + t]
+    logits = Decoder(policy.config).apply({"params": policy.params}, tokens, mask)[:, S - 1 + t]
 
     def key_of(id, member):
         return jax.random.fold_in(jax.random.fold_in(jax.random.fold_in(key, id), member), t)
@@ -45,29 +49,29 @@ def next_tokens(tokens, mask, t, ids, key):
     return drawn, logp[jnp.arange(P * G), drawn]
 
 
-def slowly(prompts, key, observation=()):
+def slowly(prompts, key, observation=(), policy=POLICY):
     """Tokens, mask and log-probs. A response's first stop is followed by any `observation`."""
     tokens = np.pad(np.repeat(prompts.tokens, G, 0), ((0, 0), (0, T)))
     seen = np.pad(np.repeat(prompts.mask, G, 0), ((0, 0), (0, T)), constant_values=True)
     mask, logp = np.zeros((P * G, T), bool), np.zeros((P * G, T))
     waiting, unread, ended = [[] for _ in mask], [list(observation) for _ in mask], set()
     for t in range(T):
-        drawn, own = jax.device_get(next_tokens(tokens, seen, t, prompts.ids, key))
+        drawn, own = jax.device_get(next_tokens(policy, tokens, seen, t, prompts.ids, key))
         for i in set(range(P * G)) - ended:
             if waiting[i]:
                 tokens[i, S + t] = waiting[i].pop(0)
                 continue
             tokens[i, S + t], mask[i, t], logp[i, t] = drawn[i], True, own[i]
-            if drawn[i] in POLICY.stop_ids:
+            if drawn[i] in policy.stop_ids:
                 waiting[i], unread[i] = unread[i], []
                 if not waiting[i]:
                     ended.add(i)
     return [x.reshape(P, G, T) for x in (tokens[:, S:], mask, logp)]
 
 
-def sampler(prompts, key, count, **fields):
-    made = running.sampler(POLICY, prompts, key, G, GREEDY, count)
-    return dataclasses.replace(made, prefill_tokens=48, **fields)
+def sampler(prompts, key, count, policy=POLICY, **fields):
+    made = running.sampler(policy, prompts, key, G, GREEDY, count)
+    return dataclasses.replace(made, limits=room.Limits(4, 64, 48, 1.0), **fields)
 
 
 @functools.cache
@@ -87,8 +91,7 @@ def assert_is_slow_result(rollout, wanted):
 )
 def test_any_schedule_gives_the_tokens_and_log_probs_of_the_slow_sampler(count, mesh, monkeypatch):
     """Two slots store 2 prompts at once, 16 narrow to 8 and 4, and 4 devices share 6 prompts."""
-    monkeypatch.setattr(generate, "_NARROWING_WORK", 0)
-    monkeypatch.setattr(generate, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr(room, "_WORTHWHILE", 0)
     grid, lengths = layout.make_mesh(mesh), set()
 
     @jax.jit
@@ -108,6 +111,105 @@ def test_any_schedule_gives_the_tokens_and_log_probs_of_the_slow_sampler(count, 
 
     check()
     assert {1, 16, 17, T} <= lengths  # the ends of a page, and of the cache
+
+
+def with_shared_start(seed):
+    """Prompts that begin alike. One is nothing but that start."""
+    rng = np.random.default_rng(seed)
+    start = rng.integers(0, 24, rng.integers(1, 25))
+    rests = [rng.integers(0, 24, n) for n in [0, *rng.integers(0, S - 24, P - 1)]]
+    return tiny.prompts(*(np.r_[start, x] for x in rests), width=S)
+
+
+FULL, RING = AttentionLayer(tiny.CONFIG.rope), AttentionLayer(tiny.CONFIG.rope, 7)
+SHAPES = {
+    "dense": {},
+    "experts": {"experts": 4, "active_experts": 2},
+    "rings and states": {"layers": 3, "pattern": (DeltaLayer(2, 4, 4, 4, 3), RING, FULL)},
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "attention", "mesh"),
+    [
+        ("dense", "plain", {"data": 1}),
+        ("experts", "plain", {"data": 2, "expert": 2, "tensor": 2}),
+        ("rings and states", "plain", {"fsdp": 2}),
+        ("dense", "cudnn", {"data": 1}),
+    ],
+)
+def test_drafts_a_full_pool_and_a_shared_start_change_no_token(shape, attention, mesh, monkeypatch):
+    """Six slots share a pool with room for two whole responses. Rings and states take no drafts."""
+    config = dataclasses.replace(tiny.CONFIG, **SHAPES[shape])
+    policy = tiny.language_model(config, 5.0, max_new_tokens=T, stop_ids=(0,))
+    grid, shards = layout.make_mesh(mesh), mesh.get("data", 1) * mesh.get("fsdp", 1)
+    monkeypatch.setattr(room, "_WORTHWHILE", 0)
+    monkeypatch.setattr(room, "_WORTH_DRAFTING", 0)
+    monkeypatch.setattr(room, "_pooled", lambda x, *_: x._replace(pool=6, block=16))
+    read_again, read = [], generate.Sampler._read_begun
+
+    def counted(*args):
+        jax.debug.callback(lambda: read_again.append(True))
+        return read(*args)
+
+    monkeypatch.setattr(generate.Sampler, "_read_begun", counted)
+
+    @jax.jit
+    def quickly(prompts, key):
+        with jax.sharding.use_abstract_mesh(grid.abstract_mesh):
+            made = sampler(prompts, key, 6 * shards, policy.replace(attention=attention))
+            done = made.run()
+            return made.rollout(done)
+
+    for seed in range(8):
+        prompts, key = with_shared_start(seed), jax.random.key(seed)
+        with interpreted() if attention != "plain" else contextlib.nullcontext():
+            rollout = quickly(jax.device_put(prompts, layout.shardings(prompts, grid)), key)
+        assert_is_slow_result(rollout, slowly(prompts, key, policy=policy))
+    assert read_again
+
+
+def test_drafts_save_steps_and_stop_at_a_stop_string(monkeypatch):
+    """The group's one slot writes its responses in turn, and the later ones copy the earlier."""
+    pairs = [chr(97 + i) + chr(97 + j) for i, j in np.ndindex(24, 24) if (i + j) % 23 == 0]
+    matcher = Matcher.of(pairs, [bytes([97 + i]) for i in range(24)])
+    prompts, key = random_prompts(3), jax.random.key(3)
+
+    def run():
+        made = sampler(
+            prompts, key, 1, POLICY.replace(temperature=0.3), matcher=matcher, keep_top=2
+        )
+        done = jax.jit(made.run)()
+        return made.rollout(done), done.steps
+
+    wanted, steps = run()
+    monkeypatch.setattr(room, "_WORTH_DRAFTING", 0)
+    got, fewer = run()
+    assert steps == wanted.mask.sum() > 1.2 * fewer
+    assert (wanted.finished & ~(wanted.mask & (wanted.tokens < 2)).any(-1)).any()
+    jax.tree.map(lambda x, y: assert_close(np.float32(x), np.float32(y), 1e-4), got, wanted)
+
+
+def test_a_row_of_prompts_holds_their_shared_start_once():
+    prompts = tiny.prompts(*([*range(2, 12), i, i] for i in range(4)))
+    sizes = room.reserved(4, 11, 4, T, 1)
+    split, empty = prefill.SplitPrompts.of(prompts), slots.Slots.empty(4, sizes)
+    mine, row = prefill.next_row(empty, split, True, sizes, 16)
+    assert row.tokens.tolist() == [*range(2, 12), 0, 1, 2, 3, 0, 0]
+    assert np.array_equal(row.tokens[row.column].reshape(4, 11), split.tokens)
+    assert mine.entry.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("group", [1, 16])
+def test_a_pool_serves_more_slots_in_no_more_memory(group):
+    config = dataclasses.replace(tiny.CONFIG, layers=28, width=1536, mlp_width=8960, head_dim=128)
+    before = room.reserved(512, 1024, 64, 3072, group)
+    limits = room.Limits.of("gpu", config)
+    after = room.Loops.of(before, 512, config, limits, stops=True, narrow=True).room
+    kind = cache.AttentionCache(config, jnp.bfloat16)
+    sizes = [bytes_of(jax.eval_shape(functools.partial(kind.empty, x))) for x in (before, after)]
+    assert after.slots > 2 * before.slots
+    assert 0.95 * sizes[0] < sizes[1] <= sizes[0]
 
 
 def test_a_response_pauses_and_goes_on_after_appended_tokens_while_others_decode():
@@ -192,7 +294,7 @@ def test_layers_may_differ_in_what_they_cache(monkeypatch):
 
 def test_slots_stay_full_and_little_more_than_the_live_cache_is_read(monkeypatch):
     """Lengths are lognormal, and are forced through the keys. The counts are checked by hand."""
-    monkeypatch.setattr(generate, "_NARROWING_WORK", 0)
+    monkeypatch.setattr(room, "_WORTHWHILE", 0)
     rng, key = np.random.default_rng(0), jax.random.key(0)
     lengths = np.clip(rng.lognormal(5, 0.8, (16, 8)), 1, 1024).astype(int)
     prompts = tiny.prompts(*([3] * n for n in rng.integers(20, 200, 16)))
@@ -212,7 +314,8 @@ def test_slots_stay_full_and_little_more_than_the_live_cache_is_read(monkeypatch
 
     config = dataclasses.replace(tiny.CONFIG, layers=1, context=2048)
     policy = tiny.language_model(config, max_new_tokens=1024, stop_ids=(0,))
-    made = dataclasses.replace(running.sampler(policy, prompts, key, 8, slots=32), choose=choose)
+    made = running.sampler(policy, prompts, key, 8, slots=32)
+    made = dataclasses.replace(made, choose=choose, limits=room.Limits(8, 32, 384))
     done = jax.jit(made.run)()
     assert np.array_equal(made.rollout(done).mask.sum(-1), lengths)
     live_rows, _, live, _ = done.usage[0]
@@ -229,4 +332,4 @@ def test_the_cache_is_bounded_by_the_slots_and_not_by_the_prompts():
         many = Prompts(np.arange(prompts), np.ones((prompts, S), int), np.ones((prompts, S), bool))
         return jax.tree.map(np.shape, jax.eval_shape(sampler(many, None, 6).start).caches)
 
-    assert size(8) == size(800)
+    assert size(12) == size(800)

@@ -9,7 +9,6 @@ import tiny
 
 from jaxrl_llm import methods, plan
 from jaxrl_llm.models import Config, layout
-from jaxrl_llm.models.cache import Room
 from jaxrl_llm.models.huggingface import tensors
 from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.planning.estimates import Layout
@@ -17,6 +16,7 @@ from jaxrl_llm.planning.programs import Step
 from jaxrl_llm.planning.schedule import schedule
 from jaxrl_llm.planning.timing import Clock, Lengths
 from jaxrl_llm.policies import LanguageModel, running
+from jaxrl_llm.sampling import room
 from jaxrl_llm.sampling.generate import Sampler
 
 QWEN = {
@@ -40,7 +40,7 @@ def seconds():
     config = Config.from_hugging_face(QWEN)
     options = {"dtype": "bfloat16", "attention": "cudnn", "max_prompt_tokens": 129}
     policy = LanguageModel(
-        params=tensors.shapes(config), config=config, max_new_tokens=512, **options
+        params=tensors.shapes(config), config=config, max_new_tokens=512, shapes="fixed", **options
     )
     usual = Step(methods.dr_grpo(prompts=8, group=4), policy, 1)
 
@@ -92,49 +92,43 @@ def test_on_a_chip_of_endless_speed_sampling_takes_its_launches(seconds):
     assert split - alone == pytest.approx((512 * (2 * 28 + 2) + 2 * 28) * 10e-6)
 
 
-@pytest.mark.parametrize(("group", "devices"), [(3, 2), (1, 1)])
-def test_the_schedule_is_the_real_samplers(monkeypatch, group, devices):
+@pytest.mark.parametrize(("group", "devices", "pool"), [(3, 2, None), (1, 1, 7)])
+def test_the_schedule_is_the_real_samplers(monkeypatch, group, devices, pool):
     """The prompts are long, so there are few entries, and a prefill has room for two."""
     policy = tiny.language_model(dataclasses.replace(tiny.CONFIG, layers=1), 1.0, max_new_tokens=12)
-    read = Sampler._read_prompts
+    monkeypatch.setattr(room, "_pooled", lambda x, *_: x._replace(pool=pool, block=4))
+    for read, weight in {Sampler._read_prompts: 1e5, Sampler._read_begun: 1e6}.items():
 
-    def counted(*args):  # in the total of cached positions read, which this test does not need
-        after = read(*args)
-        return after._replace(usage=after.usage.at[:, 3].add(1e6))
+        def counted(*args, read=read, weight=weight):
+            after = read(*args)  # and count it in the rows that were run, which are not needed
+            return after._replace(usage=after.usage.at[:, 1].add(weight))
 
-    monkeypatch.setattr(Sampler, "_read_prompts", counted)
+        monkeypatch.setattr(Sampler, read.__name__, counted)
 
     def run(prompts):
         sampler = running.sampler(
             policy.replace(stop_ids=(0, 1)), prompts, jax.random.key(0), group, slots=4 * devices
         )
-        sampler = dataclasses.replace(sampler, prefill_tokens=80)
+        sampler = dataclasses.replace(sampler, limits=room.Limits(8, None, 80))
         done = sampler.run()
         return sampler.rollout(done).mask.sum(-1), done.usage[0], done.steps
 
+    prompts = tiny.prompts(*([i] * 41 for i in range(12)))
     with jax.set_mesh(layout.make_mesh({"data": devices})):
-        lengths, usage, steps = jax.device_get(jax.jit(run)(tiny.prompts(*[[3] * 41] * 12)))
-    room = Room.of(12 // devices, 40, 4, 12, group)
-    work = schedule(lengths.reshape(devices, -1, group), room, 2)
-    assert (work.prefills, len(work.rows)) == (usage[3] // 1e6, steps)
-    assert work.prefills > 12 / devices / 2  # some rows were not full
+        lengths, usage, steps = jax.device_get(jax.jit(run)(prompts))
+    sizes = room.reserved(12 // devices, 40, 4, 12, group)._replace(pool=pool, block=4)
+    work = schedule(lengths.reshape(devices, -1, group), sizes, 40, 80)
+    assert (10 * work.rereads + work.prefills, len(work.rows)) == (usage[1] // 1e5, steps)
+    assert bool(work.rereads) == bool(pool)
     if devices == 1:
         assert usage[0] == work.rows.sum()
         assert usage[2] == (work.positions + 40 * work.rows).sum()
 
 
-def test_with_groups_of_one_every_refill_costs_a_whole_prefill():
-    config = Config.from_hugging_face(QWEN)
-    options = {"max_prompt_tokens": 1025, "max_new_tokens": 3000, "stop_ids": (0,)}
-    policy = LanguageModel(params=tensors.shapes(config), config=config, **options)
-    step, chip = Step(methods.reinforce(prompts=64, group=1), policy, 1), FAST._replace(flops=1e9)
-
-    def seconds(sample_batch):
-        sizes = Layout({"data": 1}, 1, sample_batch).sizes(chip)
-        return Clock(step, chip, sizes, Lengths(8, 2, 0)).seconds()["sampler"]
-
-    a_row, decoding = 2 * 1024 * BODY / 0.6e9, 64 * 2 * 2 * (BODY + HEAD) / 0.6e9
-    assert seconds(1) == pytest.approx(64 * a_row + decoding, rel=0.01)
+def test_with_groups_of_one_a_prefill_serves_many_refills():
+    """A step reads 64 prompts, of which a row has room for 16. There are 32 slots."""
+    lengths = Lengths(256, 780, 0.8).of_responses(64, 3072).reshape(1, 64, 1)
+    assert schedule(lengths, room.reserved(64, 1024, 32, 3072, 1), 256, 4096).prefills == 4
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -26,7 +27,10 @@ NAMES = "keys", "values"
 
 
 class Pool(NamedTuple):
-    """The layout of the pool: first the pages of each stored prompt, then those of each slot."""
+    """The layout of the pool: first the pages of each stored prompt, then those of each slot.
+
+    If responses take blocks as they grow, those come last, and a slot owns only its first page.
+    """
 
     page: int  # positions in a page
     ring: int  # positions that a row keeps: the window, or the longest text
@@ -34,6 +38,7 @@ class Pool(NamedTuple):
     per_slot: int  # pages for each response under way
     first_slot: int  # the page at which the slots begin
     pages: int  # in the whole pool
+    room: Room
 
     @property
     def nowhere(self) -> int:
@@ -47,7 +52,12 @@ class Pool(NamedTuple):
     def own_page(self, rows: Rows, number: Array) -> Array:
         """Where a row's page `number` lies once the row has written to it."""
         later = (number - rows.prompt_length % self.ring // self.page) % self.per_row
-        return self.first_slot + rows.slot * self.per_slot + jnp.minimum(later, self.per_slot - 1)
+        own = self.first_slot + rows.slot * self.per_slot + jnp.minimum(later, self.per_slot - 1)
+        if self.room.pool is None:
+            return own
+        first_block = self.first_slot + self.room.slots
+        taken = self.room.pooled_page(rows.blocks, jnp.maximum(later - 1, 0), self.page)
+        return jnp.where(later == 0, own, first_block + taken)
 
     def first_write(self, rows: Rows, number: Array) -> Array:
         """The position in a row's response at which it first writes to its page `number`."""
@@ -116,7 +126,12 @@ class PagedCache(abc.ABC):
         # A response may begin anywhere in a page, and a ring's last page may be short.
         spanned = self.page - 1 + room.length + (-ring % self.page if self.window else 0)
         per_slot, prompts = -(-min(spanned, ring) // self.page), room.entries * per_entry
-        return Pool(self.page, ring, per_entry, per_slot, prompts, prompts + room.slots * per_slot)
+        if self.window:
+            room = room._replace(pool=None)
+        if room.pool:
+            per_slot = 1
+        pages = prompts + room.slots * per_slot + (room.pool or 0) * room.block // self.page
+        return Pool(self.page, ring, per_entry, per_slot, prompts, pages, room)
 
     def empty(self, room: Room) -> dict[str, Array]:
         pool, memory = self.pool(room), {}
@@ -159,7 +174,7 @@ class PagedCache(abc.ABC):
         def shared_page(rows: Rows, number: Array) -> Array:
             return rows.entry * pool.per_entry + jnp.minimum(number, pool.per_entry - 1)
 
-        each = Rows(*(x[:, None] for x in rows))
+        each = jax.tree.map(lambda x: x[:, None], rows)
         is_own = pool.first_write(each, numbers) <= each.position
         table = jnp.where(is_own, pool.own_page(each, numbers), shared_page(each, numbers))
         seen = jnp.minimum(rows.prompt_length + rows.position + 1, pool.ring)

@@ -8,6 +8,7 @@ empty groups, NaN in spare rows, and scores near -120, which some of Qwen2.5's h
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -137,7 +138,12 @@ def _live_rows(room: Room, width: int) -> Rows:
     entry = np.array([room.entries - 1] * 2 + [0] * 2)
     prompt = np.where(entry == room.entries - 1, room.prompt_length, min(3, room.prompt_length))
     slot, position = np.array([room.slots - 1, 0, 1, 2]), np.array([late, 0, min(late, 12), 0])
-    return Rows._make(x[:count] for x in (np.ones(4, bool), slot, position, entry, prompt))
+    rows = Rows(*(x[:count] for x in (np.ones(4, bool), slot, position, entry, prompt)))
+    if room.pool is None:
+        return rows
+    blocks = np.tile(np.arange(-1, count - 1)[:, None], room.blocks_each)
+    blocks[0] = room.pool - 1 - np.arange(room.blocks_each)
+    return rows._replace(blocks=blocks)
 
 
 def _decoding_error(cache: Cache, use: Decoding, dtype: Any, width: int) -> float:
@@ -147,7 +153,7 @@ def _decoding_error(cache: Cache, use: Decoding, dtype: Any, width: int) -> floa
     # Each row's whole text, as numbers of keys. Rows with one entry have one prompt.
     texts = [
         np.r_[np.arange(prompt) + (entry == 0), np.arange(position + steps) + prompt + i]
-        for i, (_, _, position, entry, prompt) in enumerate(zip(*live, strict=True))
+        for i, (_, _, position, entry, prompt) in enumerate(zip(*live[:5], strict=True))
     ]
     q, k, v = _heads(use.config, dtype, steps * count, max(map(np.max, texts)) + 1)
     q, k = _with_low_scores(q, k)
@@ -162,7 +168,7 @@ def _decoding_error(cache: Cache, use: Decoding, dtype: Any, width: int) -> floa
             )
             memory = cache.store(memory, (k[prompt], v[prompt]), entry, position, room)
             if live.position[i]:
-                tokens = Rows(*(jnp.full(len(known), x[i]) for x in live))
+                tokens = jax.tree.map(itemgetter(np.full(len(known), i)), live)
                 tokens = tokens._replace(position=jnp.arange(len(known)) - len(prompt))
                 memory = cache.restore(memory, (k[known], v[known]), _unknown(tokens), room)
 
@@ -173,7 +179,7 @@ def _decoding_error(cache: Cache, use: Decoding, dtype: Any, width: int) -> floa
 
         def step(memory: Any, given: tuple[Array, ...]) -> tuple[Any, Array]:
             number, queries, new = given
-            rows = Rows(*map(spread, live._replace(position=live.position + number)))
+            rows = jax.tree.map(spread, live._replace(position=live.position + number))
             plan = cache.plan(rows, room)[0]
             out, memory = cache.step(memory, plan, *map(spread, (queries, k[new], v[new])))
             return memory, out[at]
