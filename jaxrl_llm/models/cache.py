@@ -373,6 +373,9 @@ def _positions_read(pages: _Pages, shelf: _Shelf) -> Array:
 
 def _written(memory: Any, name: str, page: Array, offset: Array, k: Array, v: Array) -> Any:
     keys, values = f"{name}_keys", f"{name}_values"
+    if len(page) == 1:  # XLA would copy the cache to write one row, so add one that is dropped
+        page = jnp.append(page, len(memory[keys]))
+        offset, k, v = (jnp.concatenate([x, x]) for x in (offset, k, v))
     return {
         keys: with_rows(memory[keys], (page, slice(None), slice(None), offset), k),
         values: with_rows(memory[values], (page, slice(None), offset), v),

@@ -21,9 +21,9 @@ MOST = 7  # drafts for a response in one step
 NO_GUESS = -1
 _LOOK_BACK = 8  # the most tokens that are compared
 _MOST_RESPONSES = 16  # of a group, that are searched
-# After a match of m tokens, the next is taken to be right with a chance of m / (m + 3). A draft
+# After a match of m tokens, the next is taken to be right with a chance of m / (m + 4). A draft
 # with less than the least chance is not worth reading the cache for.
-_EVEN_ODDS, _LEAST_CHANCE = 3, 0.1
+_EVEN_ODDS, _LEAST_CHANCE = 4, 0.1
 
 
 class Guesses(NamedTuple):
