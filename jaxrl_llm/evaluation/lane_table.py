@@ -10,15 +10,17 @@ import itertools
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_llm.errors import InputError, require
-from jaxrl_llm.policies import Policy
 from jaxrl_llm.storage import formats, lane_names
 from jaxrl_llm.storage.paths import Place, at
 from jaxrl_llm.storage.urls import hiding_judge_url
+
+if TYPE_CHECKING:
+    from jaxrl_llm.policies import Policy
 
 FILE = "metrics.npz"
 HELD_OUT = "held_out/"  # the start of the name of a score that is taken every so many steps
@@ -34,7 +36,7 @@ class LaneRow(NamedTuple):
     labels: Mapping[str, Any]  # the same, as tables show them
     shared: Mapping[str, Any]  # the settings of its sweep that are no method's, such as the task
     of_method: Mapping[str, Any]  # those of its method that are not swept, with its name
-    policy: Policy | None = None
+    policy: "Policy | None" = None
     folder: str | None = None  # what to write where a run's folder is taken
 
 
@@ -196,7 +198,7 @@ def of(
     settings: Mapping[str, Any],
     eval_steps: Sequence[int] = (),
     fork: Mapping[str, Any] | None = None,
-    policies: Sequence[Policy | None] | None = None,
+    policies: Sequence["Policy | None"] | None = None,
     folders: Sequence[str | None] | None = None,
 ) -> LaneTable:
     """A table of these lanes, in the order of their axes."""

@@ -11,7 +11,6 @@ import numpy as np
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import joining, lane_table, over_seeds, tables
 from jaxrl_llm.evaluation.lane_table import HELD_OUT, LaneRow, LaneTable
-from jaxrl_llm.policies import Policy
 from jaxrl_llm.storage.paths import Place
 
 if TYPE_CHECKING:
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from jaxrl_llm.policies import Policy
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -373,7 +374,7 @@ class Runs:
         require(len(lanes.rows) == 1, f"Name one lane: give a value of {', '.join(open_axes)}.")
         return lanes.rows[0]
 
-    def policy(self, **place: Any) -> Policy:
+    def policy(self, **place: Any) -> "Policy":
         """Return one lane's trained policy, as in `runs.policy(lr=0.01, seed=0)`.
 
         Args:
@@ -437,7 +438,7 @@ def build(
     *,
     eval_steps: Sequence[int] = (),
     fork: Mapping[str, Any] | None = None,
-    policies: Sequence[Policy | None] | None = None,
+    policies: Sequence["Policy | None"] | None = None,
     folders: Sequence[str | None] | None = None,
 ) -> Runs:
     """The results of the lanes at `places`. `LaneTable` gives the shapes of the `arrays`.

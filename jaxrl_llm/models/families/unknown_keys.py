@@ -47,9 +47,12 @@ def refuse_features(config: Mapping[str, Any]) -> None:
 
 def undeclared(model_type: str, unread: Mapping[str, Any]) -> set[str]:
     """The `unread` keys that transformers' config class for `model_type` does not declare."""
+    keys = unread.keys() - _CHANGE_NO_LOGIT
+    if not keys:
+        return keys
     from transformers import CONFIG_MAPPING
 
-    return unread.keys() - _CHANGE_NO_LOGIT - CONFIG_MAPPING[model_type]().to_dict().keys()
+    return keys - CONFIG_MAPPING[model_type]().to_dict().keys()
 
 
 def refuse_unread(model_type: str, unread: Mapping[str, Any]) -> None:
