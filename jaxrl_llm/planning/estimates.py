@@ -10,6 +10,7 @@ from jaxrl_llm.models import Config, layout
 from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.planning.footprint import Footprint, abstract_mesh
 from jaxrl_llm.planning.programs import Step
+from jaxrl_llm.step import carry
 from jaxrl_llm.step.sizes import Sizes, Target
 
 # The share of a chip's memory that an estimate may fill. The rest is for what no program's own
@@ -70,7 +71,7 @@ def fitting(
     step: Step, mesh: dict[str, int], chip: Chip, hosts: int, room: float
 ) -> Iterator[Layout]:
     """Yield a layout for each micro-batch that fits, with the largest sample batch that fits."""
-    prompts, footprint = step.setup.needs.prompts, Footprint(step, mesh, chip)
+    prompts, footprint = carry.groups_at_once(step.setup), Footprint(step, mesh, chip)
     multiple = math.lcm(layout.batch_shards(mesh), hosts)
     for sample in (n for n in divisors(prompts) if n % multiple == 0):
         setup = Layout(mesh, 1, None if sample == prompts else sample)

@@ -209,15 +209,18 @@ class Step:
             self.policy.longest_prompt, self.shape(parts), self.setup.needs.pairs
         )
 
+    @property
+    def groups(self) -> int:
+        """The groups that the sampler has under way, including any that are carried over."""
+        return self.setup.needs.prompts + carry.groups_each(self.setup) * self.method.carry
+
     def loops(self, sizes: Sizes) -> Loops:
         """The sizes of the sampler's caches and loops on one device."""
         policy, needs, shards = self.policy, self.setup.needs, sizes.data_shards
-        groups = needs.prompts + self.method.carry
-        slots = ceil_div(
-            (sizes.sample_batch or carry.groups_at_once(self.setup)) * needs.responses, shards
-        )
+        at_once = sizes.sample_batch or carry.groups_at_once(self.setup)
+        slots = ceil_div(at_once * needs.responses, shards)
         lengths = policy.longest_prompt - 1, slots, policy.max_new_tokens
-        each = ceil_div(groups, shards)
+        each = ceil_div(self.groups, shards)
         return Loops.of(
             *(reserved(each, *lengths, needs.responses), each, policy.config),
             Limits.of(sizes.platform, policy.config),

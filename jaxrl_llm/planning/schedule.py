@@ -5,12 +5,15 @@ next step at which a response ends or needs another block.
 """
 
 import heapq
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_llm.models.cache import Room
 from jaxrl_llm.sampling import prefill
+
+_ROUNDS = 4  # that are averaged, with carrying over
 
 
 class DecodingSteps(NamedTuple):
@@ -19,18 +22,29 @@ class DecodingSteps(NamedTuple):
     rows: np.ndarray  # that are running
     positions: np.ndarray  # the sum of those rows' lengths so far
     prefills: int  # passes over a packed row of prompts, in each of which all the devices take part
-    rereads: int  # the same for rows of responses that had to give up their slots
+    rereads: int  # the same for rows of responses that have tokens and no cache
+    rounds: int = 1  # of sampling, that all of this is for
+
+
+class Carrying(NamedTuple):
+    """How groups are carried over, as in `step/carry.py`."""
+
+    wanted: int  # groups in a round, over all devices
+    max_staleness: int
+    keeps_cache: bool
 
 
 class _Device:
-    """One device's slots, entries and pool. `lengths` `[P, G]` are those of its responses."""
+    """One device's slots, entries and pool. Its groups are numbered in the order that they came."""
 
-    def __init__(self, lengths: np.ndarray, room: Room) -> None:
-        self.lengths, self.room = lengths.ravel().tolist(), room
-        self.free_entries, self.stored = room.entries, 0
-        self.unfinished = [room.group] * len(lengths)
+    def __init__(self, room: Room) -> None:
+        self.room, self.free_entries = room, room.entries
+        self.lengths: list[int] = []  # of each response
+        self.written: list[int] = []  # each one's tokens when it last left a slot
+        self.unfinished: list[int] = []  # each group's responses that have not ended
+        self.ended = 0  # groups
+        self.unstored: list[int] = []  # the groups whose prompts have yet to be read
         self.waiting: list[int] = []  # a heap of the responses whose prompts are stored
-        self.written = [0] * len(self.lengths)  # each one's tokens when it last left a slot
         self.origins: dict[int, int] = {}  # for each running one, the step less its tokens
         self.blocks: dict[int, int] = {}  # that each running one holds
         self.used = 0  # of the pool's blocks
@@ -38,19 +52,34 @@ class _Device:
         self.spells: list[tuple[int, int, int]] = []  # each stay in a slot: start, end and origin
         self.unread: list[int] = []  # the tokens of the responses that are to be read again
 
+    def add(self, lengths: np.ndarray) -> int:
+        """Queue a group whose responses have these `lengths`. Returns its number."""
+        self.lengths += lengths.tolist()
+        self.written += [0] * len(lengths)
+        self.unstored.append(len(self.unfinished))
+        self.unfinished.append(len(lengths))
+        return self.unstored[-1]
+
+    def drop_cache(self, now: int) -> None:
+        for response in list(self.origins):
+            self._leave(response, now)
+        self.unstored = [group for group, left in enumerate(self.unfinished) if left]
+        self.free_entries, self.waiting, self.events, self.unread = self.room.entries, [], [], []
+
     @property
     def can_store(self) -> int:
-        return min(self.free_entries, len(self.unfinished) - self.stored)
+        return min(self.free_entries, len(self.unstored))
 
     @property
     def wants_prompts(self) -> bool:
         return len(self.origins) < self.room.slots and not self.waiting and self.can_store > 0
 
     def store(self, most: int) -> None:
-        count, first = min(most, self.can_store), self.stored * self.room.group
-        self.waiting += range(first, first + count * self.room.group)
-        self.stored += count
-        self.free_entries -= count
+        for _ in range(min(most, self.can_store)):
+            first = self.unstored.pop(0) * self.room.group
+            responses = range(first, first + self.room.group)
+            self.waiting += [i for i in responses if self.written[i] < self.lengths[i]]
+            self.free_entries -= 1
 
     def advance(self, now: int) -> None:
         """End and grow the responses whose time it is, and then fill the free slots."""
@@ -63,7 +92,8 @@ class _Device:
                 continue
             self._leave(response, now)
             self.unfinished[response // self.room.group] -= 1
-            self.free_entries += self.unfinished[response // self.room.group] == 0
+            if not self.unfinished[response // self.room.group]:
+                self.free_entries, self.ended = self.free_entries + 1, self.ended + 1
         while self.room.pool and self.used > self.room.pool:
             heapq.heappush(self.waiting, last := max(self.origins))
             self._leave(last, now)
@@ -105,7 +135,8 @@ class _Device:
 
     def usage(self, steps: int) -> np.ndarray:
         """The running rows and the sum of their positions, `[2, steps]`."""
-        starts, ends, origins = np.array(self.spells).T
+        running = [(x + self.written[i], steps, x) for i, x in self.origins.items()]
+        starts, ends, origins = np.array(self.spells + running).T
 
         def while_running(values: np.ndarray) -> np.ndarray:
             changes = np.bincount(starts, values, steps + 1) - np.bincount(ends, values, steps + 1)
@@ -115,25 +146,76 @@ class _Device:
         return np.stack([rows, rows * np.arange(1, steps + 1) - while_running(origins)])
 
 
+class _Devices:
+    """All the devices, which take their steps together. Prompts have `prompt` tokens each."""
+
+    def __init__(self, count: int, room: Room, prompt: float, usual_row: int) -> None:
+        self.each, self.prompt = [_Device(room) for _ in range(count)], prompt
+        self.in_a_prefill = max(1, int(prefill.row_length(room, usual_row) // prompt))
+        self.begun_row = prefill.begun_length(room, usual_row)
+        self.now = self.prefills = self.rereads = 0
+
+    def run(self, is_enough: Callable[[], bool] = lambda: False) -> None:
+        changed = self.each
+        while not is_enough():
+            # A slot that is idle for want of a prompt stops the decoding everywhere.
+            while any(device.wants_prompts for device in changed):
+                self.prefills, changed = self.prefills + 1, self.each
+                for device in changed:
+                    device.store(self.in_a_prefill)
+                    device.advance(self.now)
+            self.rereads += max(x.rows_to_reread(self.prompt, self.begun_row) for x in changed)
+            if not (busy := [device for device in self.each if device.origins]):
+                return
+            self.now = min(device.events[0][0] for device in busy)
+            changed = [device for device in busy if device.events[0][0] == self.now]
+            for device in changed:
+                device.advance(self.now)
+
+    def work(self, since: int = 0, rounds: int = 1) -> DecodingSteps:
+        rows, positions = np.max([device.usage(self.now) for device in self.each], 0)[:, since:]
+        return DecodingSteps(rows, positions, self.prefills, self.rereads, rounds)
+
+
 def schedule(lengths: np.ndarray, room: Room, prompt: float, usual_row: int) -> DecodingSteps:
     """Follow responses of `lengths` `[devices, P, G]` to prompts of `prompt` tokens each."""
-    devices = [_Device(own, room) for own in lengths]
-    in_a_prefill = max(1, int(prefill.row_length(room, usual_row) // prompt))
-    now, prefills, rereads, changed = 0, 0, 0, devices
-    while True:
-        # A slot that is idle for want of a prompt stops the decoding everywhere.
-        while any(device.wants_prompts for device in changed):
-            prefills, changed = prefills + 1, devices
-            for device in devices:
-                device.store(in_a_prefill)
-                device.advance(now)
-        row = prefill.begun_length(room, usual_row)
-        rereads += max(device.rows_to_reread(prompt, row) for device in changed)
-        busy = [device for device in devices if device.origins]
-        if not busy:
-            rows, positions = np.max([device.usage(now) for device in devices], 0)
-            return DecodingSteps(rows, positions, prefills, rereads)
-        now = min(device.events[0][0] for device in busy)
-        changed = [device for device in busy if device.events[0][0] == now]
-        for device in changed:
-            device.advance(now)
+    devices = _Devices(len(lengths), room, prompt, usual_row)
+    for device, groups in zip(devices.each, lengths, strict=True):
+        for group in groups:
+            device.add(group)
+    devices.run()
+    return devices.work()
+
+
+def carried_schedule(
+    lengths: np.ndarray, room: Room, prompt: float, usual_row: int, rule: Carrying
+) -> DecodingSteps:
+    """As `schedule`, for a few rounds once those have settled. `lengths` fills the window.
+
+    The groups that join later have the same lengths again, in another order.
+    """
+    devices = _Devices(len(lengths), room, prompt, usual_row)
+    later, rng = lengths.reshape(-1, room.group), np.random.default_rng(0)
+    # The groups under way, oldest first: each one's device, its number there, and its first round.
+    window = [(x, x.add(y), 0) for x, own in zip(devices.each, lengths, strict=True) for y in own]
+    settled, since = -(-len(window) // rule.wanted) + 1, 0
+    for number in range(settled + _ROUNDS):
+        if number == settled:
+            since, devices.prefills, devices.rereads = devices.now, 0, 0
+        left = rule.max_staleness - number + np.array([first for *_, first in window])
+        too_many = (np.arange(len(window)) + 1 - left * rule.wanted).max()
+        due = window[: np.clip(too_many, 0, rule.wanted)]
+
+        def is_enough(due: list[Any] = due, ended: int = (number + 1) * rule.wanted) -> bool:
+            has_enough = sum(device.ended for device in devices.each) >= ended
+            return has_enough and not any(device.unfinished[group] for device, group, _ in due)
+
+        devices.run(is_enough)
+        taken = [x for x in window if not x[0].unfinished[x[1]]][: rule.wanted]
+        window = [x for x in window if x not in taken]
+        new = rng.choice(later, rule.wanted, replace=False)
+        window += [(x, x.add(y), number + 1) for (x, *_), y in zip(taken, new, strict=True)]
+        if not rule.keeps_cache:
+            for device in devices.each:
+                device.drop_cache(devices.now)
+    return devices.work(since, _ROUNDS)

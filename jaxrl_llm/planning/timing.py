@@ -20,11 +20,12 @@ from jaxrl_llm.models import Config, costs, layout
 from jaxrl_llm.models.cache import Room
 from jaxrl_llm.planning.chips import GPUS_IN_A_NODE, Chip
 from jaxrl_llm.planning.programs import Step
-from jaxrl_llm.planning.schedule import DecodingSteps, schedule
+from jaxrl_llm.planning.schedule import Carrying, DecodingSteps, carried_schedule, schedule
 from jaxrl_llm.policies import running
 from jaxrl_llm.sampling import prefill
 from jaxrl_llm.sampling.packing import first_fit
 from jaxrl_llm.sampling.room import Limits, Loops
+from jaxrl_llm.step import carry
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
 # These are assumptions, and no accelerator has checked them.
@@ -36,7 +37,8 @@ _GRAPH_SECONDS = 20e-6  # for a GPU's host to launch a token's graph, and learn 
 _DENSE_KERNELS, _EXPERT_KERNELS = 16, 36
 
 # A response's mean drafts in a step that has rows to spare, and the share that are accepted.
-_USUAL_DRAFTS, _ACCEPTED = 2.0, 0.2
+# They are those of SmolLM2-135M-Instruct at a temperature of 1.
+_USUAL_DRAFTS, _ACCEPTED = 0.58, 0.4
 
 SPREAD = 0.8  # of the responses' lengths, unless another is given
 # Bytes that are read or written for each trained weight.
@@ -90,10 +92,13 @@ class Lengths(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)  # many of the meshes that are compared sample in the same way
-def _schedule(lengths: Lengths, prompts: int, devices: int, room: Room, row: int) -> DecodingSteps:
+def _schedule(
+    lengths: Lengths, prompts: int, devices: int, room: Room, row: int, rule: Carrying | None
+) -> DecodingSteps:
     """For so many `prompts` on each of the `devices`, which read usual rows of `row` tokens."""
     each = lengths.of_responses(devices * prompts * room.group, room.length)
-    return schedule(each.reshape(devices, prompts, room.group), room, lengths.prompt, row)
+    given = each.reshape(devices, prompts, room.group), room, lengths.prompt, row
+    return carried_schedule(*given, rule) if rule else schedule(*given)
 
 
 def _launches(c: Config) -> float:
@@ -203,8 +208,13 @@ class Clock:
     def _sampling(self) -> float:
         c, loops = self.step.policy.config, self.step.loops(self.sizes)
         room, usual = loops.room, Limits.of(self.chip.platform, c).prefill_tokens
-        prompts = ceil_div(self.step.setup.needs.prompts, self.sizes.data_shards)
-        work = _schedule(self.lengths, prompts, self.sizes.data_shards, room, usual)
+        method, shards, rule = self.step.method, self.sizes.data_shards, None
+        if method.carry:
+            keeps = carry.keeps_cache(method, self.sizes)
+            rule = Carrying(self.step.setup.needs.prompts, carry.max_staleness(method), keeps)
+        work = _schedule(
+            self.lengths, ceil_div(self.step.groups, shards), shards, room, usual, rule
+        )
         weights, copies = _Weights.of(c, self._mesh), self._copies(self.step.models["update"])
         read, gathering = copies * (weights.total - weights.head), copies * self._gathering(c)
 
@@ -216,7 +226,7 @@ class Clock:
 
         prefills = work.prefills * reading(prefill.row_length(room, usual))
         rereads = work.rereads * reading(prefill.begun_length(room, usual))
-        return gathering + prefills + rereads + self._decoding(work, loops, copies)
+        return gathering + (prefills + rereads + self._decoding(work, loops, copies)) / work.rounds
 
     def _decoding(self, work: DecodingSteps, loops: Loops, copies: int) -> float:
         policy, needs, prompt = self.step.policy, self.step.setup.needs, self.lengths.prompt

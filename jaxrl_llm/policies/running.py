@@ -192,9 +192,8 @@ def sampler(
     check_context(policy.config, prompts.tokens.shape[1], policy.max_new_tokens)
     platform, shards = platform or jax.default_backend(), layout.batch_shards(layout.sizes())
     limits = Limits.of(platform, policy.config)
-    slots = slots or (limits.most_slots * shards if limits.most_slots else len(prompts.ids) * group)
     if platform == "cpu":
-        slots = min(slots, _fitting_slots(policy) * shards)
+        slots = min(slots or limits.most_slots * shards, _fitting_slots(policy) * shards)
     part = Part.on_mesh(policy.config.vocab_size)
     return Sampler(
         network=network(policy),
@@ -206,7 +205,7 @@ def sampler(
         greedy=jnp.logical_or(greedy, policy.temperature == 0),
         stop_ids=policy.stop_ids,
         matcher=matcher(policy),
-        slots=slots,
+        slots=slots or len(prompts.ids) * group,
         limits=limits,
         narrow=policy.shapes == "fitted",
     )

@@ -21,9 +21,9 @@ MOST = 7  # drafts for a response in one step
 NO_GUESS = -1
 _LOOK_BACK = 8  # the most tokens that are compared
 _MOST_RESPONSES = 16  # of a group, that are searched
-# After a match of m tokens, the next is taken to be right with a chance of m / (m + 4). A draft
-# with less than the least chance is not worth reading the cache for.
-_EVEN_ODDS, _LEAST_CHANCE = 4, 0.1
+# After a match of m tokens, the next is taken to be right with a chance of m / (m + 4), which is
+# about what SmolLM2's responses show.
+_EVEN_ODDS = 4
 
 
 class Guesses(NamedTuple):
@@ -33,8 +33,10 @@ class Guesses(NamedTuple):
     chances: Array
 
     @classmethod
-    def of(cls, slots: Slots, prompts: SplitPrompts, slot: Array, live: Array) -> "Guesses":
-        """Guess for the response in each `slot` `[W]` that is `live`."""
+    def of(
+        cls, slots: Slots, prompts: SplitPrompts, slot: Array, live: Array, least: float
+    ) -> "Guesses":
+        """Guess for each `slot` `[W]` that is `live`. Chances below `least` become 0."""
         response, position = slots.response[slot], slots.position[slot]
         text = _earlier_text(slots, prompts, response)
         padded = jnp.pad(text, ((0, 0), (_LOOK_BACK, MOST)), constant_values=NO_GUESS)
@@ -54,12 +56,13 @@ class Guesses(NamedTuple):
         match = matched.max(-1)[:, None] + ahead
         each = jnp.where(is_guess & draws[:, None], match / (match + _EVEN_ODDS), 0)
         chances = each.cumprod(-1)
-        return cls(jnp.maximum(tokens, 0), jnp.where(chances < _LEAST_CHANCE, 0, chances))
+        return cls(jnp.maximum(tokens, 0), jnp.where(chances < least, 0, chances))
 
 
-def expected_gain(slots: Slots, prompts: SplitPrompts) -> Array:
+def expected_gain(slots: Slots, prompts: SplitPrompts, least: float) -> Array:
     """How many more tokens the next step is expected to give if it has drafts."""
-    return Guesses.of(slots, prompts, jnp.arange(len(slots.response)), slots.running).chances.sum()
+    every = jnp.arange(len(slots.response))
+    return Guesses.of(slots, prompts, every, slots.running, least).chances.sum()
 
 
 def _earlier_text(slots: Slots, prompts: SplitPrompts, response: Array) -> Array:

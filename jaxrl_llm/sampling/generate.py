@@ -282,7 +282,8 @@ class Sampler:
         widths = self._loops.widths
         if widths[-1] <= widths[0]:
             return (running <= jnp.array(widths[1:], jnp.int32)).sum()
-        gains = layout.everywhere(jax.vmap(drafts.expected_gain)(now.slots, prompts))
+        gain = partial(drafts.expected_gain, least=self.limits.least_chance)
+        gains = layout.everywhere(jax.vmap(gain)(now.slots, prompts))
         return jnp.int32(most_in_lanes(gains) >= self.limits.least_gain)
 
     def _read_prompts(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
@@ -405,7 +406,7 @@ class Sampler:
         greedy = jnp.broadcast_to(self.greedy, self.group)[member]
         given = _Given(tokens, keys[response], greedy, mine.matched[response])
         if room.drafts:
-            guesses = drafts.Guesses.of(mine, prompts, slot, live)
+            guesses = drafts.Guesses.of(mine, prompts, slot, live, self.limits.least_chance)
             rows, given = self._with_drafts(rows, given, guesses)
         return rows, given._replace(keys=jax.vmap(jax.random.fold_in)(given.keys, rows.position))
 

@@ -24,16 +24,20 @@ class Limits(NamedTuple):
     """What suits a kind of device."""
 
     fewest_rows: int  # a decoding step with fewer rows is not much quicker
-    most_slots: int | None  # a step with more rows is no quicker for each row
+    most_slots: int  # a step with more rows is no quicker for each row
     prefill_tokens: int  # in a packed row of prompts
     # The tokens that drafts must be expected to gain in order to repay more rows than slots.
     least_gain: float = 0
+    # That a draft must have of being right. A paged kernel reads the whole text again for each.
+    least_chance: float = 0.1
 
     @classmethod
     def of(cls, platform: str, config: Config) -> "Limits":
         if platform == "cpu":
-            return cls(8, 64, 384, 1.0)
-        return cls(16 if config.experts else 64, None, 4096)  # each row reads experts of its own
+            return cls(8, 64, 384, least_gain=1.0)
+        if config.experts:  # each row reads experts of its own, and shares them with few others
+            return cls(16, 2048, 4096, least_chance=0.25)
+        return cls(64, 512, 4096, least_chance=0.25)
 
 
 class Loops(NamedTuple):
@@ -91,7 +95,7 @@ def reserved(prompts: int, prompt_length: int, slots: int, length: int, group: i
 
 def _pooled(room: Room, prompts: int, config: Config, limits: Limits) -> Room:
     """As many slots as the memory of `room` can serve if they share a pool, or else `room`."""
-    most = min(prompts * room.group, _OVERBOOKING * room.slots, limits.most_slots or 2**30)
+    most = min(prompts * room.group, _OVERBOOKING * room.slots, limits.most_slots)
     whole = [x for x in layer_kinds(config) if _keeps_all(x, room)]
     if not _is_worthwhile(config, room) or not whole or room.blocks_each < _SHORTEST_POOLED:
         return room

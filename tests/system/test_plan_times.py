@@ -13,7 +13,7 @@ from jaxrl_llm.models.huggingface import tensors
 from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.planning.estimates import Layout
 from jaxrl_llm.planning.programs import Step
-from jaxrl_llm.planning.schedule import schedule
+from jaxrl_llm.planning.schedule import Carrying, carried_schedule, schedule
 from jaxrl_llm.planning.timing import Clock, Lengths
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.sampling import room
@@ -109,7 +109,7 @@ def test_the_schedule_is_the_real_samplers(monkeypatch, group, devices, pool):
         sampler = running.sampler(
             policy.replace(stop_ids=(0, 1)), prompts, jax.random.key(0), group, slots=4 * devices
         )
-        sampler = dataclasses.replace(sampler, limits=room.Limits(8, None, 80))
+        sampler = dataclasses.replace(sampler, limits=room.Limits(8, 64, 80))
         done = sampler.run()
         return sampler.rollout(done).mask.sum(-1), done.usage[0], done.steps
 
@@ -123,6 +123,17 @@ def test_the_schedule_is_the_real_samplers(monkeypatch, group, devices, pool):
     if devices == 1:
         assert usage[0] == work.rows.sum()
         assert usage[2] == (work.positions + 40 * work.rows).sum()
+
+
+@pytest.mark.parametrize(("keeps_cache", "rereads"), [(True, 0), (False, 4)])
+def test_with_carry_a_round_takes_its_tokens_divided_by_the_slots(keeps_cache, rereads):
+    """Two devices have 8 slots each, and a round has 4 groups of 8 responses of about 100."""
+    lengths = Lengths(20, 100, 0.8).of_responses(2 * 16 * 8, 400).reshape(2, 16, 8)
+    sizes, rule = room.reserved(16, 20, 8, 400, 8), Carrying(4, 99, keeps_cache)
+    work = carried_schedule(lengths, sizes, 20, 4096, rule)
+    assert (work.rows == 8).all()
+    assert len(work.rows) / work.rounds == pytest.approx(4 * 8 * 100 / 16, rel=0.15)
+    assert (work.rounds, work.rereads) == (4, rereads)
 
 
 def test_with_groups_of_one_a_prefill_serves_many_refills():
