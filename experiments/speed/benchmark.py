@@ -1,71 +1,91 @@
-"""Time a training step of jaxrl_llm, TRL and Tunix, one after the other, on the same work.
+"""Time jobs of jaxrl_llm and its peers, one after the other, on the same work.
 
-    python experiments/speed/benchmark.py w1
-    python experiments/speed/benchmark.py w2 --systems jaxrl_llm trl
-    python experiments/speed/benchmark.py w3 --systems jaxrl_llm trl continuous
-    python experiments/speed/benchmark.py w1 --kl exact
-    python experiments/speed/benchmark.py w1 --teacher HuggingFaceTB/SmolLM2-360M-Instruct
-    python experiments/speed/benchmark.py qwen3.5
+    python experiments/speed/benchmark.py w1 w2 w3 --steps 2
+    python experiments/speed/benchmark.py sft dpo distill critic lora episodes
+    python experiments/speed/benchmark.py generate generate-one chat eval
+    python experiments/speed/benchmark.py export load-prompts load-pairs grade --size large
+    python experiments/speed/benchmark.py eval chat export --command
+    python experiments/speed/benchmark.py quickstart --baseline ../an-earlier-checkout
     python experiments/speed/benchmark.py gpu --peak-tflops 989 --peak-gbps 3350
+    python experiments/speed/benchmark.py          # only prints the table of the results so far
 
 Each system runs in its own process under a memory cap, and each peer in its own environment, which
-is installed on first use. The first step compiles or warms up, and is left out of the step times.
+is installed on first use. A step is one update, or one pass over the prompts or the data. The first
+compiles or warms up, and is left out of the step times. Ratios are of the time for each token.
 """
 
 import dataclasses
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import venv
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import commands
+import inputs
 import jax
+import measuring
+import results
 import tyro
 import workloads
-from measuring import cpu_peaks, job_of, measure, show, show_floor, show_plan
 from workloads import WORKLOADS, Arithmetic, Workload
 
 from jaxrl_llm.planning.chips import Chip
 from jaxrl_llm.policies.loading import read_config
 from jaxrl_llm.policies.running import USUAL_BYTES
 
-HERE = Path(__file__).parent
-System = Literal["jaxrl_llm", "trl", "tunix", "transformers", "continuous"]
+ROOT = Path(__file__).resolve().parents[2]
+System = Literal["jaxrl_llm", "trl", "tunix", "transformers", "lookup", "continuous"]
 PEERS = {
-    "trl": ["trl==1.20.0", "torch==2.13.0"],
+    "trl": ["trl==1.20.0", "torch==2.13.0", "peft", "math-verify==0.9.0"],
     "trl-for-distillation": ["trl==1.21.0", "torch==2.13.0"],
     "tunix": ["google-tunix==0.1.7", "jax==0.10.2"],
 }
+_OF_THE_WORK = ("prompts", "group", "new_tokens", "teacher")
+_TURN_TOKENS = 32
 
 
 @dataclasses.dataclass
 class Flags:
-    workload: tyro.conf.Positional[Literal["w1", "w2", "w3", "qwen3.5", "gpu", "tiny"]] = "w1"
-    systems: tuple[System, ...] = ("jaxrl_llm", "trl", "tunix")
-    """transformers is a plain loop. continuous is its continuous batching, which only samples.
-    Tunix is left out on the Qwen shapes, and with a teacher only jaxrl_llm and TRL run."""
-    steps: int = 4
+    names: tyro.conf.Positional[tuple[Literal[*WORKLOADS], ...]] = ()
+    """The workloads."""
+    size: workloads.Size = "small"
+    """tiny only shows whether a job runs."""
+    command: bool = False
+    """Time whole processes, ours by its command. Each step is then one process."""
+    systems: tuple[System, ...] = ()
+    """By default jaxrl_llm and the workload's peers. transformers is a plain loop, lookup adds its
+    prompt lookup, and continuous is its continuous batching, which only samples."""
+    baseline: Path | None = None
+    """Another checkout of jaxrl_llm to time as well."""
+    steps: int = 3
     """Steps to take, the first included."""
     prompts: int | None = None
-    """In place of the workload's, like the next two."""
+    """In place of the workload's, like the next three."""
     group: int | None = None
     new_tokens: int | None = None
+    teacher: str | None = None
+    temperature: float = 1.0
+    """For generate and chat. 0 is greedy, as eval and the commands always are."""
     kl: Literal["k3", "exact"] | None = None
     """Give GRPO a KL term with this estimator. Only jaxrl_llm then runs."""
-    teacher: str | None = None
-    """A model to distil from by the reverse KL over whole distributions, in place of GRPO."""
     tied: int = 0
     """Give the groups of this many prompts equal rewards."""
     micro_batch: int | None = None
     """Responses in a pass: for the peers by default one group, or what memory allows."""
     options: str = "{}"
-    """JSON of further settings, for TRL's GRPOConfig or Tunix's RolloutConfig."""
-    gsm8k: str = "openai/gsm8k"
-    """A Hub id or a file."""
-    environments: Path | None = HERE.parents[1] / ".venv-peers"
+    """JSON of further settings, for the peer's config, or for its `generate` or `map`."""
+    gsm8k: str = workloads.GSM8K
+    """A Hub id or a file, like the next."""
+    maths: str = "HuggingFaceH4/MATH-500"
+    """Problems with worked solutions, for grade."""
+    out: Path = Path("runs/benchmark.jsonl")
+    """The file to which each result is added as it comes."""
+    environments: Path | None = ROOT / ".venv-peers"
     """Where the peers are installed. None runs them with this Python."""
     memory_cap_gb: float = 18.0
     """Of the host's memory."""
@@ -75,58 +95,117 @@ class Flags:
 
 
 def python_for(system: str, environments: Path | None) -> str:
-    if system in ("transformers", "continuous"):
+    if system in ("transformers", "lookup", "continuous"):
         system = "trl"  # whose environment has transformers and torch
     if system not in PEERS or environments is None:
         return sys.executable
     home = environments / system
     python, done = str(home / "bin/python"), home / "installed"
-    if not done.exists():
+    if not done.exists() or done.read_text().split() != PEERS[system]:
         print(f"Installing {' '.join(PEERS[system])} into {home} ...", file=sys.stderr)
         venv.create(home, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[system]], check=True)
-        done.touch()
+        done.write_text(" ".join(PEERS[system]))
     return python
 
 
-def main(flags: Flags) -> int:
-    if flags.steps < 2:
-        sys.exit("--steps must be 2 or more, since the first is not counted.")
-    jax.config.update("jax_platforms", "cpu")  # only the systems may take hold of an accelerator
-    sizes = {name: x for name in ("prompts", "group", "new_tokens") if (x := getattr(flags, name))}
-    work: Workload = WORKLOADS[flags.workload]._replace(**sizes)
-    systems = [x for x in flags.systems if x != "tunix" or work.model == workloads.SMOL]
-    if flags.kl or flags.teacher:
-        systems = [x for x in systems if x == "jaxrl_llm" or (x == "trl" and flags.teacher)]
+def systems_for(work: Workload, flags: Flags) -> list[str]:
+    """The systems to time, ours first. Exits if one cannot do the work as the flags ask."""
+    able = ["jaxrl_llm", *(() if flags.kl else workloads.PEERS[work.kind])]
+    systems = [*(flags.systems or able)]
+    if work.kind == "grpo" and not (work.lora_rank or flags.kl):
+        able += ["transformers", "continuous", *["tunix"] * (work.model == workloads.SMOL)]
+    if unable := set(systems) - set(able):
+        sys.exit(f"{min(unable)} cannot do this work. Choose among {', '.join(able)}.")
+    if flags.command and (work.kind not in commands.KINDS or not _has_command(work)):
+        sys.exit(f"No command does a peer's work for {work.kind} here. Leave out --command.")
     size = flags.micro_batch or work.group
     if work.prompts * work.group % size or ("tunix" in systems and size % work.group):
         sys.exit("--micro-batch must divide a step's responses, and for Tunix hold whole groups.")
-    homes = {"trl": "trl-for-distillation"} if flags.teacher else {}
-    pythons = {x: python_for(homes.get(x, x), flags.environments) for x in systems}
-    peaks, found = cpu_peaks(), dict[str, dict[str, float]]()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = workloads.model_folder(work.model, Path(scratch))
+    return sorted(systems, key=able.index) + ["baseline"] * bool(flags.baseline)
+
+
+def _has_command(work: Workload) -> bool:
+    """`jaxrl-llm data` tokenises only prompts."""
+    return work.kind != "load" or work.data == WORKLOADS["load-prompts"].data
+
+
+def job_for(work: Workload, flags: Flags, scratch: Path) -> tuple[dict[str, Any], list[int]]:
+    """Write what the work reads, and return its job and the lengths of its prompts."""
+    folder, texts, lengths = workloads.model_folder(work.model, scratch), [], []
+    if work.kind == "episodes":
+        inputs.write_caller(folder, _TURN_TOKENS, scratch / "caller")
+        folder = scratch / "caller"
+    if work.kind not in ("load", "grade"):
         texts, lengths = workloads.prompts(work, folder, flags.gsm8k)
-        job = job_of(work, folder, texts, lengths, flags.steps) | {"tied": flags.tied}
-        job |= {"options": json.loads(flags.options), "micro_batch": flags.micro_batch}
-        teacher = flags.teacher and str(workloads.model_folder(flags.teacher, Path(scratch)))
-        job |= {"kl": flags.kl, "teacher": teacher}
-        print(work)
-        for system, python in pythons.items():
+    job = measuring.job_of(work, folder, texts, lengths, flags.steps)
+    job |= {"options": json.loads(flags.options), "micro_batch": flags.micro_batch}
+    job |= {"kl": flags.kl, "tied": flags.tied}
+    if work.kind in ("generate", "generate-one", "chat", "eval"):
+        job["temperature"] = 0 if flags.command or work.kind == "eval" else flags.temperature
+    if work.teacher:
+        job["teacher"] = str(workloads.model_folder(work.teacher, scratch))
+    if work.data:
+        problems = flags.maths if work.kind == "grade" else flags.gsm8k
+        job["data"] = str(workloads.write_data(work, texts, problems, scratch))
+    return job, lengths
+
+
+def show_floors(work: Workload, flags: Flags, model: str, lengths: list[int], x: Any) -> None:
+    config, peaks = read_config(Path(model)), measuring.cpu_peaks()
+    need = Arithmetic.of(work, config, lengths, x["length"])
+    measuring.show_floor(need, x, flags.peak_tflops or peaks[0], flags.peak_gbps or peaks[1])
+    if not (flags.peak_tflops or flags.micro_batch):
+        cpu = Chip("cpu", USUAL_BYTES, 1e12 * peaks[0], 1e9 * peaks[1], math.inf)
+        measuring.show_plan(work, config, lengths, x, cpu)
+
+
+def time_all(name: str, work: Workload, systems: list[str], flags: Flags) -> bool:
+    """Time each system on one workload, and return whether all of them finished."""
+    changeable = (*_OF_THE_WORK, "temperature", "kl", "tied")
+    changes = {x: getattr(flags, x) for x in changeable if getattr(flags, x) != getattr(Flags, x)}
+    case = {"workload": name, "size": flags.size, "command": flags.command, "changes": changes}
+    measure, found = (commands if flags.command else measuring).measure, dict[str, Any]()
+    with tempfile.TemporaryDirectory() as scratch:
+        job, lengths = job_for(work, flags, Path(scratch))
+        print(f"{name}: {work}", flush=True)
+        for system in systems:
+            home = "trl-for-distillation" if system == "trl" and work.teacher else system
+            python, environment = python_for(home, flags.environments), dict(os.environ)
+            if system == "baseline":
+                environment["PYTHONPATH"] = str(flags.baseline and flags.baseline.resolve())
+            script = "jaxrl_llm" if system == "baseline" else system
             try:
-                found[system] = x = measure(system, python, job, flags.memory_cap_gb)
+                found[system] = x = measure(script, python, job, flags.memory_cap_gb, environment)
             except ChildProcessError as error:
-                print(f"{system} {error}.")
+                print(f"{system} {error}.", flush=True)
                 continue
-            show(system, x, found.get("jaxrl_llm"))
-            if system == "jaxrl_llm" and not (flags.tied or flags.kl or flags.teacher):
-                config = read_config(folder)
-                need = Arithmetic.of(work, config, lengths, x["length"])
-                show_floor(need, x, flags.peak_tflops or peaks[0], flags.peak_gbps or peaks[1])
-                if not (flags.peak_tflops or flags.micro_batch):
-                    cpu = Chip("cpu", USUAL_BYTES, 1e12 * peaks[0], 1e9 * peaks[1], math.inf)
-                    show_plan(work, config, lengths, x, cpu)
-    return int(len(found) < len(pythons))
+            results.append(flags.out, case, system, x)
+            measuring.show(system, x, found.get("jaxrl_llm"))
+            is_plain = work.kind == "grpo" and not (flags.tied or flags.kl or work.lora_rank)
+            if system == "jaxrl_llm" and is_plain:
+                show_floors(work, flags, job["model"], lengths, x)
+            sys.stdout.flush()
+    return len(found) == len(systems)
+
+
+def main(flags: Flags) -> int:
+    jax.config.update("jax_platforms", "cpu")  # only the systems may take hold of an accelerator
+    if flags.baseline and not (flags.baseline / "jaxrl_llm").is_dir():
+        sys.exit(f"{flags.baseline} is not a checkout of jaxrl_llm.")
+    changes, cases = {name: x for name in _OF_THE_WORK if (x := getattr(flags, name))}, []
+    for name in flags.names:
+        work = workloads.sized(WORKLOADS[name], flags.size)._replace(**changes)
+        if flags.teacher and work.kind != "distill":
+            sys.exit("--teacher is for the workload distill.")
+        own = dataclasses.replace(flags, command=flags.command or work.kind == "quickstart")
+        if flags.steps < (1 if own.command else 2):
+            sys.exit("--steps is too few, since the first is not counted.")
+        cases.append((name, work, systems_for(work, own), own))
+    finished = [time_all(*case) for case in cases]
+    if flags.out.exists():
+        print(results.table(flags.out))
+    return int(not all(finished))
 
 
 if __name__ == "__main__":

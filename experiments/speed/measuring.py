@@ -4,6 +4,7 @@ import json
 import statistics
 import tempfile
 import timeit
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,18 @@ from jaxrl_llm.planning.timing import SPREAD, Clock, Lengths
 from jaxrl_llm.policies import LanguageModel
 
 HERE = Path(__file__).parent
+_LOOKUP = {"prompt_lookup_num_tokens": 5, "max_matching_ngram_size": 3}
 
 
 def job_of(
     work: Workload, folder: Path, texts: list[str], lengths: list[int], steps: int
 ) -> dict[str, Any]:
     """The fields of `systems/job.py`."""
-    job = {"model": str(folder), "prompts": texts, "prompt_tokens": max(lengths)}
+    job = {"model": str(folder), "prompts": texts, "prompt_tokens": max(lengths, default=0)}
     job |= {"group": work.group, "new_tokens": work.new_tokens, "dtype": work.dtype}
     job |= {"stops": work.stops, "steps": steps, "tied": 0}
     job |= {"stop_ids": work.stop_ids, "sample_batch": work.sample_batch}
+    job |= {"kind": work.kind, "lora_rank": work.lora_rank}
     return job | {"options": {}, "micro_batch": None}
 
 
@@ -47,6 +50,8 @@ def cpu_peaks() -> tuple[float, float]:
 
 def command_for(system: str, python: str, job: dict[str, Any], folder: Path) -> list[str]:
     """The command that has `system` do the job and write its result in `folder`."""
+    if system == "lookup":
+        system, job = "transformers", job | {"options": _LOOKUP | job["options"]}
     (folder / "job.json").write_text(json.dumps(job))
     return [python, str(HERE / f"systems/run_{system}.py"), str(folder)]
 
@@ -80,27 +85,45 @@ def figures_in(folder: Path, host_gb: float) -> dict[str, float]:
     }
 
 
-def measure(system: str, python: str, job: dict[str, Any], cap_gb: float) -> dict[str, float]:
+def measure(
+    system: str, python: str, job: dict[str, Any], cap_gb: float, environment: Mapping[str, str]
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
-        _, peak = run_capped(command_for(system, python, job, Path(scratch)), cap_gb)
+        command = command_for(system, python, job, Path(scratch))
+        _, peak = run_capped(command, cap_gb, environment=environment)
         return figures_in(Path(scratch), peak)
 
 
+def ratio(x: Mapping[str, float], ours: Mapping[str, float], part: str = "step") -> float:
+    """A system's time as a multiple of ours, for each token, since each draws its own responses."""
+    return (x[part] / x.get("length", 1)) / (ours[part] / ours.get("length", 1))
+
+
 def show(system: str, x: dict[str, float], ours: dict[str, float] | None) -> None:
-    print(
-        f"{system}: {x['step']:.2f} s a step ({x['fastest']:.2f} to {x['slowest']:.2f}): sampling "
-        f"{x['sampling']:.2f}, reward {x['reward']:.2f}, update {x['update']:.2f}. Responses of "
-        f"{x['length']:.0f} tokens. {x['start']:.1f} s to the first step, which took "
-        f"{x['first']:.1f}. Peak memory {x['memory']:.1f} GB."
-    )
+    is_training = x.get("sampling") and x["update"] > 0.01 * x["step"]
+    said = f"{system}: {x['step']:.3g} s a step ({x['fastest']:.3g} to {x['slowest']:.3g})"
+    if is_training:
+        said += (
+            f": sampling {x['sampling']:.2f}, reward {x['reward']:.2f}, update {x['update']:.2f}"
+        )
+    if "length" in x:
+        said += f". Responses of {x['length']:.0f} tokens"
+    if "accuracy" in x:
+        said += f". Accuracy {x['accuracy']:.1%}"
+    if "start" in x:
+        said += f". {x['start']:.1f} s of start-up"
+    print(f"{said}. The first step took {x['first']:.3g} s. Peak memory {x['memory']:.1f} GB.")
     if "compiling" in x:
         print(f"  Compiling, or reading compiled programs, took {x['compiling']:.1f} s.")
-    if usage := [f"{name[6:]} {value:.2f}" for name, value in x.items() if "usage/" in name]:
+    if usage := [f"{k.replace('usage/', '')} {y:.2f}" for k, y in x.items() if "usage/" in k]:
         print(f"  {', '.join(usage)}.")
     if ours and ours is not x:
-        parts = ["sampling"] if system == "continuous" else ["step", "sampling", "update"]
-        ratios = (f"{part} {x[part] / ours[part]:.2f}" for part in parts)
-        print(f"  As a multiple of jaxrl_llm's time: {', '.join(ratios)}.")
+        parts = ["step", "sampling", "update"] if is_training else ["step"]
+        if system == "continuous" and ours.get("sampling"):  # which does not train
+            parts = ["sampling"]
+        ratios = (f"{part} {ratio(x, ours, part):.2f}" for part in parts)
+        per_token = ", for each token" * ("length" in x)
+        print(f"  As a multiple of jaxrl_llm's time{per_token}: {', '.join(ratios)}.")
 
 
 def show_floor(

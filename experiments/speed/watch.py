@@ -3,9 +3,11 @@
 import contextlib
 import math
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -27,14 +29,17 @@ def run_capped(
     cap_gb: float = 14.0,
     most_seconds: float = math.inf,
     environment: Mapping[str, str] | None = None,
+    typed: Path | None = None,
 ) -> tuple[float, float]:
     """The command's seconds and peak resident gigabytes. Raises if it fails or passes a limit.
 
     The peak is that of its own process. The cap also counts those that it starts, such as the
-    workers of torch.compile.
+    workers of torch.compile. With a file of what is `typed`, what it prints is not shown.
     """
     start, peak = time.perf_counter(), 0.0
-    child = psutil.Popen(command, stdout=sys.__stderr__, env=environment)
+    with typed.open() if typed else contextlib.nullcontext() as stdin:
+        stdout = subprocess.DEVNULL if typed else sys.__stderr__
+        child = psutil.Popen(command, stdin=stdin, stdout=stdout, env=environment)
     try:
         while child.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):

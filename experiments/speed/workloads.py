@@ -1,10 +1,12 @@
 """The benchmark's workloads: their models, their prompts, and the arithmetic that they need."""
 
+import itertools
 import json
 import random
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import inputs
 import jax
 import numpy as np
 
@@ -13,7 +15,9 @@ from jaxrl_llm.models.huggingface import hub, tensors
 from jaxrl_llm.policies import export
 from jaxrl_llm.text.tokenizer import Tokenizer
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL, GSM8K = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/gsm8k"
+_TINY = Path(__file__).parents[2] / "tests/format_1/model"
+Size = Literal["tiny", "small", "large"]
 WORDS = ["river", "stone", "cloud", "green", "seven", "table", "light", "horse"]
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEADS = ("num_attention_heads", "num_key_value_heads")
@@ -54,11 +58,15 @@ class Workload(NamedTuple):
     model: str
     prompts: int
     group: int
-    prompt_tokens: int | None  # None for GSM8K's first questions, answered at their natural length
+    prompt_tokens: int | None  # None for natural prompts, answered at their natural length
     new_tokens: int
     dtype: str = "float32"
     stop_ids: int = 0  # how many of a random model's tokens end a response
     sample_batch: int | None = None
+    kind: str = "grpo"  # one of `PEERS`
+    lora_rank: int | None = None
+    teacher: str | None = None
+    data: str | None = None  # the file that it reads, named for one of `inputs.in_layout`'s layouts
 
     @property
     def stops(self) -> bool:
@@ -66,8 +74,9 @@ class Workload(NamedTuple):
         return not self.prompt_tokens or self.stop_ids > 0
 
 
+_W1 = Workload(SMOL, 4, 8, 96, 64)
 WORKLOADS = {
-    "w1": Workload(SMOL, 4, 8, 96, 64),
+    "w1": _W1,
     "w2": Workload(SMOL, 8, 8, None, 256),
     "w3": Workload(SMOL, 4, 8, None, 768),
     "qwen3.5": Workload("qwen3.5-0.8b-shape", 4, 8, 96, 64),
@@ -76,7 +85,46 @@ WORKLOADS = {
     # Responses of unequal lengths, and slots for half of them, so the sampler refills and narrows.
     "gpu-realistic": Workload("qwen2.5-1.5b-shape", 32, 16, 256, 3072, "bfloat16", 200, 16),
     "tiny-realistic": Workload("tiny-shape", 4, 4, 16, 48, "bfloat16", 20, 2),
+    "distill": _W1._replace(kind="distill", teacher="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "critic": _W1._replace(kind="ppo"),
+    "lora": _W1._replace(lora_rank=16),
+    "episodes": Workload(SMOL, 2, 8, None, 160, kind="episodes"),
+    "sft": Workload(SMOL, 16, 1, None, 512, kind="sft", data="sft.jsonl"),
+    "dpo": Workload(SMOL, 8, 1, None, 512, kind="dpo", data="dpo.jsonl"),
+    "quickstart": Workload(SMOL, 4, 8, None, 16, kind="quickstart"),
+    "generate": Workload(SMOL, 32, 1, None, 128, kind="generate"),
+    "generate-one": Workload(SMOL, 8, 1, None, 64, kind="generate-one"),
+    "chat": Workload(SMOL, 4, 1, None, 96, kind="chat"),
+    "eval": Workload(SMOL, 32, 1, None, 192, kind="eval", data="eval.jsonl"),
+    "export": Workload(SMOL, 1, 1, None, 512, kind="export", data="sft.jsonl"),
+    "load-prompts": Workload(SMOL, 100, 1, None, 1, kind="load", data="questions.csv"),
+    "load-chats": Workload(SMOL, 100, 1, None, 1, kind="load", data="conversations.jsonl"),
+    "load-pairs": Workload(SMOL, 100, 1, None, 1, kind="load", data="pairs.parquet"),
+    "grade": Workload(SMOL, 100, 1, None, 1, kind="grade", data="grade.jsonl"),
 }
+PEERS = {
+    **dict.fromkeys(("grpo", "distill", "episodes", "sft", "dpo"), ("trl",)),
+    **dict.fromkeys(("ppo", "quickstart"), ()),  # TRL no longer has PPO
+    **dict.fromkeys(("generate", "eval"), ("transformers", "continuous")),
+    **dict.fromkeys(("generate-one", "chat"), ("transformers", "lookup")),
+    **dict.fromkeys(("export", "load", "grade"), ("transformers",)),
+}
+"""The systems that each kind of work is timed beside, unless others are named."""
+
+
+def sized(work: Workload, size: Size) -> Workload:
+    """The work made larger, or so tiny that it only shows whether the job runs."""
+    if size == "small":
+        return work
+    if size == "tiny":
+        model, new_tokens = str(_TINY), 600 if work.data or work.kind == "episodes" else 8
+        work = work._replace(model=model, prompts=2, group=min(work.group, 2))
+        return work._replace(new_tokens=new_tokens, teacher=work.teacher and model)
+    if work.kind == "export":
+        return work._replace(model="qwen3.5-0.8b-shape")
+    if work.kind in ("generate", "generate-one"):
+        return work._replace(new_tokens=4 * work.new_tokens)
+    return work._replace(prompts=work.prompts * {"load": 1000, "grade": 100}.get(work.kind, 4))
 
 
 def _write_random_model(settings: dict[str, Any], folder: Path, out: Path) -> None:
@@ -113,14 +161,14 @@ def model_folder(model: str, scratch: Path) -> Path:
 
 
 def gsm8k_rows(source: str) -> list[dict[str, Any]]:
-    """GSM8K's problems, from a Hub id or a file."""
+    """GSM8K's problems, or others with worked solutions, from a Hub id or a file."""
     from jaxrl_llm import data
 
-    return list(data.load(source, config=None if Path(source).exists() else "main").rows)
+    return list(data.load(source, config="main" if source == GSM8K else None).gradable().rows)
 
 
 def prompts(work: Workload, folder: Path, gsm8k: str) -> tuple[list[str], list[int]]:
-    """The prompts as the model sees them, and their lengths."""
+    """The prompts and their lengths. Only those of chats and episodes still need the template."""
     from transformers import AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
@@ -128,11 +176,27 @@ def prompts(work: Workload, folder: Path, gsm8k: str) -> tuple[list[str], list[i
         rng, size = random.Random(0), work.prompt_tokens
         long = (" ".join(rng.choices(WORDS, k=size)) for _ in range(work.prompts))
         texts = [tokenizer.decode(tokenizer.encode(text)[:size]) for text in long]
+    elif work.kind == "chat":
+        texts = [*itertools.islice(itertools.cycle(inputs.CONVERSATION), work.prompts)]
+    elif work.kind in ("episodes", "quickstart"):
+        texts = [f"What is 40 + {i}?" for i in range(work.prompts)]
     else:
-        rows = gsm8k_rows(gsm8k)[: work.prompts]
-        chats = [[{"role": "user", "content": x["prompt"]}] for x in rows]
-        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        is_open = work.kind in ("generate", "generate-one")
+        asked = inputs.QUESTIONS if is_open else [x["prompt"] for x in gsm8k_rows(gsm8k)]
+        texts = [*itertools.islice(itertools.cycle(asked), work.prompts)]
+        if tokenizer.chat_template:
+            chats = [inputs.said("user", x) for x in texts]
+            texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
     return texts, [len(tokenizer.encode(text)) for text in texts]
+
+
+def write_data(work: Workload, texts: list[str], problems: str, folder: Path) -> Path:
+    """Write the work's file of data. The `texts`, if there are any, are its prompts."""
+    file, rows = folder / str(work.data), inputs.repeated(gsm8k_rows(problems), work.prompts)
+    if texts:
+        rows = [row | {"prompt": text} for row, text in zip(rows, texts, strict=True)]
+    inputs.write_rows([inputs.in_layout(file.stem, *x) for x in enumerate(rows)], file)
+    return file
 
 
 class Arithmetic(NamedTuple):

@@ -11,15 +11,31 @@ from pathlib import Path
 from typing import Any
 
 LR, MAX_GRAD_NORM = 1e-6, 1.0
+TURNS = 3  # of an episode
 _WARM_UP_TOKENS = 8
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+def checksum(completion_ids: list[list[int]], **others: Any) -> list[float]:
+    """The reward of an episode, whose tool is `add`."""
+    return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
 @dataclasses.dataclass
 class Job:
-    """GRPO with AdamW, or distillation by the reverse KL, on the same prompts at every step."""
+    """The same work at every step: one update with AdamW, or one pass over the prompts or data."""
 
     model: str  # a folder
-    prompts: list[str]  # as the model sees them
+    prompts: list[str]  # as the model sees them, or the user's messages in a chat or an episode
     prompt_tokens: int  # in the longest
     group: int
     new_tokens: int
@@ -29,7 +45,11 @@ class Job:
     micro_batch: int | None
     tied: int  # how many of the prompts get equal rewards
     options: dict[str, Any]
-    teacher: str | None = None  # a folder, which makes the job one of distillation
+    kind: str = "grpo"  # one of the keys of `workloads.PEERS`
+    teacher: str | None = None  # a folder, for distillation by the reverse KL
+    lora_rank: int | None = None
+    data: str = ""  # a file
+    temperature: float = 1.0  # of generate and chat, where 0 is greedy
     # Only jaxrl_llm reads the next four.
     kl: str | None = None  # the estimator of GRPO's KL term, if it is to have one
     stop_ids: int = 0  # how many tokens end a response, in place of the model's own
@@ -51,7 +71,22 @@ class Job:
     @property
     def tokens_now(self) -> int:
         """For a peer that compiles nothing, whose uncounted first step can therefore be short."""
-        return _WARM_UP_TOKENS if self.stops and len(self.lines) == 1 else self.new_tokens
+        is_warming_up = self.stops and len(self.lines) == 1 < self.steps
+        return _WARM_UP_TOKENS if is_warming_up else self.new_tokens
+
+    @property
+    def conversations(self) -> list[list[dict[str, str]]]:
+        return [[{"role": "user", "content": text}] for text in self.prompts]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The data, if it is in JSON Lines."""
+        return [json.loads(line) for line in Path(self.data).read_text().splitlines()]
+
+    def each_step(self) -> Iterator[dict[str, float]]:
+        """Begin each step, and give its line. The caller ends it, and may then add to the line."""
+        for _ in range(self.steps):
+            self.begin_step()
+            yield self.lines[-1]
 
     def begin_step(self) -> None:
         self.lines.append({"began": time.time(), "sampling": 0.0, "reward": 0.0})

@@ -20,8 +20,11 @@ def sample(job: Job) -> int | None:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype).to(device).eval()
     prompts = [tokenizer.encode(text) for text in job.prompts for _ in range(job.group)]
     generation = GenerationConfig(
-        do_sample=True,
-        top_k=0,
+        **(
+            {"do_sample": True, "top_k": 0, "temperature": job.temperature}
+            if job.temperature
+            else {}
+        ),
         max_new_tokens=job.new_tokens,
         eos_token_id=tokenizer.eos_token_id if job.stops else -1,
         pad_token_id=tokenizer.pad_token_id,
@@ -39,7 +42,11 @@ def sample(job: Job) -> int | None:
                 progress_bar=False,
             )
         job.end_step()
-        job.lines[-1]["length"] = statistics.mean(len(x.generated_tokens) for x in results.values())
+        ids = [x.generated_tokens for x in results.values()]
+        if job.kind != "grpo":  # where the other systems count the tokens of the texts
+            texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+            ids = tokenizer(texts, add_special_tokens=False).input_ids
+        job.lines[-1]["length"] = statistics.mean(map(len, ids))
     return torch.cuda.max_memory_allocated() if device == "cuda" else None
 
 
