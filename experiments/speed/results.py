@@ -6,8 +6,8 @@ from typing import Any
 
 from measuring import ratio
 
-_OF_OURS = ("Work", "Size", "From", "Seconds", "Memory")
-_HEADINGS = (*_OF_OURS, "Beside", "Its seconds", "Ratio", "Its memory")
+_OF_OURS = ("Work", "Size", "From", "Seconds", "The first time", "Memory")
+_HEADINGS = (*_OF_OURS, "Beside", "Its seconds", "Its memory", "Ratio")
 
 
 def append(file: Path, case: dict[str, Any], system: str, figures: dict[str, Any]) -> None:
@@ -16,8 +16,8 @@ def append(file: Path, case: dict[str, Any], system: str, figures: dict[str, Any
         print(json.dumps({"case": case, "system": system, "figures": figures}), file=opened)
 
 
-def _cells(x: dict[str, Any]) -> tuple[str, str]:
-    return f"{x['step']:.3g}", f"{x['memory']:.1f} GB"
+def _cells(x: dict[str, Any]) -> tuple[str, ...]:
+    return f"{x['step']:.3g}", f"{x['first']:.3g}", f"{x['memory']:.1f} GB"
 
 
 def table(file: Path) -> str:
@@ -38,8 +38,8 @@ def table(file: Path) -> str:
         if baseline:
             peers.append(("baseline", baseline))
         for name, x in peers:
-            seconds, memory = _cells(x)
-            rows.append((*start, name, seconds, f"{ratio(x, ours):.2f}", memory))
+            seconds, _, memory = _cells(x)  # a peer's first step may be cut short
+            rows.append((*start, name, seconds, memory, f"{ratio(x, ours):.2f}"))
         if not peers:
-            rows.append((*start, "", "", "", ""))
+            rows.append((*start, *[""] * (len(_HEADINGS) - len(start))))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
