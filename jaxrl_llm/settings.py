@@ -96,8 +96,8 @@ class Loading:
     attention: Literal["plain", "cudnn", "splash"] | None = setting(None, on_resuming="unstored")
     """The kernels for attention and experts: by default an accelerator's own, in bfloat16."""
     shapes: Literal["fitted", "fixed"] | None = setting(None, on_resuming="unstored")
-    """With fitted, the default, the sampler drops rows as responses end, which speeds it up. With
-    fixed it keeps them all, and compiles sooner."""
+    """With fitted, the default, the sampler drops rows as responses end and checks drafts in idle
+    ones, which speeds it up. With fixed it does neither, and compiles sooner."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and leave the model's weights frozen."""
     lora_alpha: float | None = None
@@ -114,7 +114,7 @@ class Devices:
     micro_batch: int | None = setting(None, on_resuming="free")
     """Give a micro-batch room for this many of the longest responses. Lower it to save memory."""
     sample_batch: int | None = setting(None, on_resuming="free")
-    """Give the sampler slots for this many groups, over all devices. Lower it to save memory."""
+    """Give the sampler memory for this many groups of the greatest length, over all devices."""
     sampler_devices: int | None = setting(None, on_resuming="unstored")
     """With --set lag=K, this many devices only sample. The others train, as --mesh says."""
 

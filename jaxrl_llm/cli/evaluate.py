@@ -88,7 +88,7 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
     """Sizes of the axes data, fsdp, expert and tensor, as in fsdp=8,tensor=2: by default some
     that fit."""
     batch: int = 32
-    """The most responses to generate at once on a device. Lower it to save memory."""
+    """How many of the longest responses a device has memory for. Lower it to save memory."""
     seed: int = 0
     """Fixes the samples."""
 

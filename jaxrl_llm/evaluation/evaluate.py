@@ -231,7 +231,7 @@ def evaluate(
         samples: How many responses to sample for each problem, in addition to one greedy response.
             With 0, only the greedy response is scored.
         seed: Fixes the random draws of those samples.
-        batch: The most responses to generate at once on one device. Lower it to save memory.
+        batch: How many of the longest responses one device has memory for. Lower it to save memory.
         answers_only: Whether rewards get each response without its reasoning trace, as they do in
             training under a method that ranks pairs of responses, such as BVPO.
         baseline: Another model's responses to the same prompts, to measure a win rate against. Give

@@ -66,8 +66,7 @@ def learner(
             must then say which prompts it holds, from 0 to `num_prompts - 1`.
         micro_batch: How much one device processes in one forward and backward pass, as in `train`.
             None chooses a size that suits the device.
-        sample_batch: How many groups of responses are generated at once, as in `train`. None
-            generates all groups at once, but on a CPU at most 64 responses.
+        sample_batch: How many groups the sampler's cache holds, as in `train`.
         mesh: A size for any of the mesh axes `data`, `fsdp`, `expert` and `tensor`, as in `train`.
             None uses the mesh that the policy was loaded onto, or one device if there is none.
         **settings: Values for any of the method's hyperparameters, such as `lr` or `group`.

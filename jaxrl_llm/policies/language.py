@@ -318,8 +318,8 @@ class LanguageModel(Policy, kw_only=True):
             seed: Together with each prompt's position in the list, this fixes the random draws. The
                 same call gives the same texts, so change the seed to get new ones.
             greedy: Whether to take the likeliest token at every position. `samples` must then be 1.
-            batch: The most responses to generate at once. It affects memory and speed, and changes
-                no token.
+            batch: How many of the longest responses there is memory for. It affects memory and
+                speed, and changes no token.
             chat: Whether to send each text as a user's message, if the model has a chat template.
                 With False, the model continues the text as it is.
             system: A system message for the prompts that have none. None adds nothing.

@@ -197,7 +197,8 @@ def language_model(
             `"plain"`.
         shapes: How many batch sizes the sampler is compiled for. With `"fitted"`, a large model's
             sampler is also compiled for smaller batches, on which the last unfinished responses run
-            faster. `"fixed"` compiles sooner. The results are the same. None means `"fitted"`.
+            faster, with drafts. `"fixed"` compiles sooner. The results are the same. None means
+            `"fitted"`.
         lora_rank: Freeze the weights and train LoRA adapters of this rank. None trains all the
             weights, except that a run which was trained with LoRA is loaded with its own adapters.
         lora_alpha: The adapters' output is scaled by `lora_alpha / lora_rank`. None means twice the

@@ -71,9 +71,9 @@ class Slots(NamedTuple):
         top = no_top(grid.shape, keep_top, jnp)
         written = Begun(jnp.int32(grid), grid > 0, grid, grid, each, each > 0, top)
         blocks = jnp.full((room.slots, room.blocks_each), FREE, jnp.int32) if room.pool else None
-        by_response, by_slot = (each > 0, each, each), (slot + FREE, slot, slot > 0, blocks)
+        by_response, by_slot = (each > 0, each, each), (slot + FREE, slot, slot > 0)
         by_group = each[:prompts] + FREE, jnp.arange(prompts, dtype=jnp.int32)
-        return cls(*written, *by_response, *by_slot, *by_group, zero)
+        return cls(*written, *by_response, *by_slot, blocks, *by_group, zero)
 
     def with_begun(self, begun: Begun, matched: Array) -> "Slots":
         """Continue from the tokens in `begun`. A response that has ended gets no slot."""

@@ -84,7 +84,7 @@ def sweep(
         teacher: A frozen policy to distil from, which all lanes share. None means no teacher.
         micro_batch: How much of one lane is processed in one forward and backward pass, as in
             `train`. None chooses a size that suits the device.
-        sample_batch: How many of one lane's groups are generated at once, as in `train`.
+        sample_batch: How many of one lane's groups the sampler's cache holds, as in `train`.
         mesh: The devices of one lane, as in `train`. The devices are cut into as many such parts as
             they allow, and the lanes in a part share its frozen weights. None gives each lane one
             device, unless it needs more.

@@ -64,6 +64,7 @@ class Case:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the policy's
     device_bytes: float | None = None  # in place of the chip's
     triton: bool = True  # whether to use Triton's kernels, if this JAX has them
+    sample_batch: int | None = None
     exact_kl: bool = False  # whether the loss reads the logits of the policy and of its reference
 
     def axis(self, name: str) -> int:
@@ -98,12 +99,13 @@ class Case:
         chip = Topology.named(self.topology).chip
         chip = chip._replace(bytes=self.device_bytes or chip.bytes)
         mesh = layout.make_mesh(self.mesh, self.devices or jax.devices())
-        return dataclasses.replace(Layout(dict(self.mesh), 2).sizes(chip), mesh=mesh)
+        setup = Layout(dict(self.mesh), 2, self.sample_batch)
+        return dataclasses.replace(setup.sizes(chip), mesh=mesh)
 
     @property
     def slots(self) -> int:
-        """On each device."""
-        return self.prompts * self.group // self.sizes.data_shards
+        """On each device, before any pool."""
+        return (self.sample_batch or self.prompts) * self.group // self.sizes.data_shards
 
     @property
     def row(self) -> int:

@@ -1,5 +1,7 @@
 """A decoded token is one CUDA graph, with no wait for the host inside it and no sort."""
 
+import dataclasses
+
 import checks
 import pytest
 from cases import DENSE, SHAPES, SPARSE, Case
@@ -46,6 +48,19 @@ def test_a_deterministic_token(shape, triton):
     )
     assert checks.launches_in_a_token(sampler) == []
     assert checks.sorted_writes(sampler, sampler.instructions) == []
+
+
+@pytest.mark.parametrize("triton", [False, True], ids=["cuDNN", "Triton"])
+def test_a_token_with_drafts_and_a_pool(triton):
+    case = Case("h100:1", DENSE, ONE, options={"shapes": "fitted"}, triton=triton, sample_batch=8)
+    room = case.step.loops(case.sizes).room
+    assert room.drafts
+    assert room.pool
+    sampler = case.compile("sampler", deterministic=True)
+    assert checks.launches_in_a_token(sampler) == []
+    assert checks.sorted_writes(sampler, sampler.instructions) == []
+    smaller = dataclasses.replace(case, sample_batch=4)  # since the pool holds less than 8 groups
+    assert checks.cache_copies(smaller, sampler) == []
 
 
 def test_a_deterministic_updates_layers():

@@ -13,6 +13,7 @@ CASES = {
     "one H100, Gemma 3": Case("h100:1", GEMMA3, {"data": 1}, triton=False),
     "8 H100s, no tensor axis": Case("h100:8", DENSE, {"data": 2, "fsdp": 4}),
     "8 H100s, narrowing": Case("h100:8", DENSE, MIXED, options={"shapes": "fitted"}),
+    "8 H100s, a pool": Case("h100:8", DENSE, MIXED, 128, sample_batch=32),
     "8 H100s, experts": Case("h100:8", SPARSE, EXPERTS),
     "8 H100s, experts on the data axis": Case("h100:8", SPARSE, {"data": 2, "expert": 4}),
     "8 H100s, short of memory": Case("h100:8", DENSE, MIXED, device_bytes=2**29),

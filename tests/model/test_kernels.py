@@ -87,6 +87,12 @@ def test_a_kernel_passes_its_trial_in_bfloat16(kernel):
     assert 0 < trials.error(kernel, USES[kernel.work]) < trials.TOLERANCE / 2
 
 
+def test_a_trial_takes_its_pages_from_a_pool():
+    use = Decoding(WIDE, Room(2, 30, 5, 50, 2, pool=8, block=16))
+    with interpreted():
+        assert 0 < trials.error(KERNELS["cuDNN paged attention"], use) < trials.TOLERANCE / 2
+
+
 def test_a_trial_on_texts_of_one_token_raises_no_false_alarm():
     with interpreted():
         assert trials.error(KERNELS["cuDNN attention"], Packed(WIDE, 1)) < trials.TOLERANCE / 2

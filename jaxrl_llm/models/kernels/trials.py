@@ -138,7 +138,8 @@ def _live_rows(room: Room, width: int) -> Rows:
     entry = np.array([room.entries - 1] * 2 + [0] * 2)
     prompt = np.where(entry == room.entries - 1, room.prompt_length, min(3, room.prompt_length))
     slot, position = np.array([room.slots - 1, 0, 1, 2]), np.array([late, 0, min(late, 12), 0])
-    rows = Rows(*(x[:count] for x in (np.ones(4, bool), slot, position, entry, prompt)))
+    first: list[Any] = [x[:count] for x in (np.ones(4, bool), slot, position, entry, prompt)]
+    rows = Rows(*first)
     if room.pool is None:
         return rows
     blocks = np.tile(np.arange(-1, count - 1)[:, None], room.blocks_each)
