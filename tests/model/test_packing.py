@@ -89,8 +89,9 @@ def random_rollout(seed, policy=POLICY, repeats=False):
             {"fsdp": 2, "tensor": 2},
         ),
         (methods.dpo(**SGD), 2, {"data": 2}),
+        (methods.grpo(kl_coef=0.5, kl_estimator="exact", **SGD | {"lr": 0.1}), 2, None),
     ],
-    ids=["whole responses", "critic", "pairs"],
+    ids=["whole responses", "critic", "pairs", "logits"],
 )
 def test_a_packed_update_has_the_gradient_of_the_padded_one(method, micro_batch, mesh):
     packed = learner(method, POLICY, group=G, prompts=P, micro_batch=micro_batch, mesh=mesh)
