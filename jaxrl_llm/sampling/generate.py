@@ -6,8 +6,8 @@ whole group shares. A row is a slot's place in the batch of one decoding step.
 
 Each device has its own share of the prompts and its own slots, so arrays have a first axis of
 devices. `room.py` chooses the sizes, `slots.py` tracks what each slot is writing, `pool.py` gives
-it memory, `prefill.py` packs the prompts, `drafts.py` fills idle rows and `token_choice.py` draws
-the tokens. Start reading at `Sampler.advance`.
+it memory, `prefill.py` packs the prompts, `rows.py` and `drafts.py` fill a step's rows, and
+`token_choice.py` draws the tokens. Start reading at `Sampler.advance`.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jax import Array
 
 from jaxrl_llm._stats import divide, most_in_lanes
 from jaxrl_llm.models import decoder, layout, stacks
-from jaxrl_llm.models.cache import Cache, Room, Rows
+from jaxrl_llm.models.cache import Cache, Room
 from jaxrl_llm.models.decoder import Unstacked
 from jaxrl_llm.models.kernels import choice as kernels
 from jaxrl_llm.models.kernels import graphs
@@ -31,6 +31,7 @@ from jaxrl_llm.rollout import Prompts, Rollout, Scores
 from jaxrl_llm.sampling import drafts, pool, prefill, slots, token_choice
 from jaxrl_llm.sampling.network import Network
 from jaxrl_llm.sampling.room import Limits, Loops, reserved
+from jaxrl_llm.sampling.rows import gathered, with_drafts
 from jaxrl_llm.sampling.slots import Begun, NewTokens, Slots
 from jaxrl_llm.text.stop_strings import Matcher
 
@@ -62,16 +63,6 @@ class _Status(NamedTuple):
     has_unread: Array  # whether a begun response has yet to be read into the cache
     running: Array  # the number of running slots on the busiest device
     is_early: Array | bool  # whether `advance` has reached neither of its limits
-
-
-class _Given(NamedTuple):
-    """What each row `[W]` of a decoding step starts from."""
-
-    tokens: Array  # its input
-    keys: Array
-    greedy: Array
-    matched: Array  # the stop strings' matcher's state after that input
-    expects: Any = None  # with drafts, as in `drafts.Drafted`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -347,7 +338,12 @@ class Sampler:
         now: SamplerState,
     ) -> SamplerState:
         """One decoding step: a token or more for each running slot, in `width` rows on a device."""
-        rows, given = jax.vmap(partial(self._rows, width, room))(now.slots, prompts, keys)
+        greedy = jnp.broadcast_to(self.greedy, self.group)
+        rows, given = jax.vmap(partial(gathered, width, greedy))(now.slots, prompts, keys)
+        if room.drafts:
+            draft = partial(with_drafts, self.matcher, self.limits.least_chance)
+            rows, given = jax.vmap(draft)(now.slots, prompts, rows, given)
+        keys = jax.vmap(jax.vmap(jax.random.fold_in))(given.keys, rows.position)
         # A sweep's lane that has `enough` groups stands still while the other lanes finish.
         rows = rows._replace(live=rows.live & self._is_short(now))
         plans = {
@@ -364,7 +360,7 @@ class Sampler:
         logits = self.network.temper(thin_product(hidden, weights.head, jnp.float32))
         spread = layout.ROWS, layout.HEADS, layout.ROWS
         tokens, scores = layout.on_each_device(self.choose, spread, layout.ROWS)(
-            given.keys, logits, given.greedy
+            keys, logits, given.greedy
         )
 
         stops, matched = jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32)), given.matched
@@ -390,38 +386,6 @@ class Sampler:
         find = partial(token_choice.likeliest, count=self.keep_top, part=part)
         found: dict[str, Array] = layout.on_each_device(find, (layout.HEADS,), layout.ROWS)(logits)
         return found
-
-    def _rows(
-        self, width: int, room: Room, mine: Slots, prompts: prefill.SplitPrompts, keys: Array
-    ) -> tuple[Rows, _Given]:
-        """Gather one device's running slots into `width` rows. Spare ones draft, or are idle."""
-        slot = slots.nth_true(mine.running, width)
-        live, slot = slot < room.slots, jnp.minimum(slot, room.slots - 1)
-        response = jnp.where(live, mine.response[slot], 0)
-        position = jnp.where(live, mine.position[slot], 0)
-        prompt, member = jnp.divmod(response, self.group)
-        blocks = None if mine.blocks is None else mine.blocks[slot]
-        rows = Rows(live, slot, position, mine.entry[prompt], prompts.lengths[prompt], blocks)
-        tokens = jnp.where(position > 0, mine.tokens[response, position - 1], prompts.last[prompt])
-        greedy = jnp.broadcast_to(self.greedy, self.group)[member]
-        given = _Given(tokens, keys[response], greedy, mine.matched[response])
-        if room.drafts:
-            guesses = drafts.Guesses.of(mine, prompts, slot, live, self.limits.least_chance)
-            rows, given = self._with_drafts(rows, given, guesses)
-        return rows, given._replace(keys=jax.vmap(jax.random.fold_in)(given.keys, rows.position))
-
-    def _with_drafts(
-        self, rows: Rows, given: _Given, guesses: drafts.Guesses
-    ) -> tuple[Rows, _Given]:
-        live, source, depth, expects = drafts.Drafted.of(rows.live, guesses)
-        tokens = jnp.concatenate([given.tokens[:, None], guesses.tokens], 1)[source, depth]
-        rows, given = jax.tree.map(lambda x: x[source], (rows, given))
-        matched = given.matched
-        if self.matcher:
-            for ahead, guess in enumerate(guesses.tokens[source].T):
-                matched = jnp.where(ahead < depth, self.matcher.step(matched, guess)[0], matched)
-        rows = rows._replace(live=live, position=jnp.where(live, rows.position + depth, 0))
-        return rows, given._replace(tokens=tokens, matched=matched, expects=expects)
 
     def _response_keys(self) -> Array:
         """A random key for each response, `[P, G]`."""

@@ -190,6 +190,20 @@ def test_drafts_save_steps_and_stop_at_a_stop_string(monkeypatch):
     jax.tree.map(lambda x, y: assert_close(np.float32(x), np.float32(y), 1e-4), got, wanted)
 
 
+def test_each_lane_of_a_sweep_drafts_and_pages_as_it_would_alone(monkeypatch):
+    monkeypatch.setattr(room, "_WORTH_DRAFTING", 0)
+    monkeypatch.setattr(room, "_pooled", lambda x, *_: x._replace(pool=6, block=16))
+    prompts, keys = with_shared_start(0), jax.random.split(jax.random.key(0), 3)
+
+    def run(key):
+        made = sampler(prompts, key, 4)
+        return made.rollout(made.run())
+
+    lanes = jax.jit(jax.vmap(run))(keys)
+    for i, key in enumerate(keys):
+        assert_is_slow_result(jax.tree.map(lambda x, i=i: x[i], lanes), slowly(prompts, key))
+
+
 def test_a_row_of_prompts_holds_their_shared_start_once():
     prompts = tiny.prompts(*([*range(2, 12), i, i] for i in range(4)))
     sizes = room.reserved(4, 11, 4, T, 1)
