@@ -244,7 +244,7 @@ class Collector:
         draw = self._draw(state, 0, self.compiler.setup.needs.responses)
         draw = draw.replace(all_greedy=np.full(state.step.shape, True))
         rollout = self._respond(state, 0, draw, prompts).rollout
-        return rollout.map_responses(lambda x: np.take(x, [0], prompts.ids.ndim))
+        return rollout.map_responses(lambda x: x.take(np.zeros(1, int), prompts.ids.ndim))
 
     def _draw(self, state: State, attempt: int, group: int) -> "_RoundDraw":
         return _RoundDraw(
