@@ -38,17 +38,21 @@ def _with_lag(model: str, tokens: int, steps: int) -> None:
     print(f"lag=1 is {step_seconds(wait, lag=0) / step_seconds(wait, lag=1):.2f} times as fast")
 
 
-def _with_carry(model: str, gsm8k: str, chat: bool, tokens: int, steps: int) -> None:
+def _with_carry(model: str, gsm8k: str, chat: bool, tokens: int, steps: int, most: int) -> None:
     """Every group is tied, so the weights stay as they are and both runs have the same lengths."""
     policy = policies.language_model(model, max_new_tokens=tokens, max_prompt_tokens=256)
     rows, rates = workloads.gsm8k_rows(gsm8k)[:256], []
     task = tasks.TextTask(rows, [lambda completions: [0.0] * len(completions)], chat=chat)
-    for carry in (0, 4):
-        run = train("grpo", policy, task, steps=steps + 1, prompts=4, carry=carry, **_GRPO)
+    for carry in (0, most):
+        sizes: dict[str, Any] = {"prompts": 4, "sample_batch": 4, "carry": carry}
+        run = train("grpo", policy, task, steps=steps + 1, **sizes, **_GRPO)
         timed: dict[str, Any] = {name: x[1:] for name, x in run.metrics.items()}
-        rates.append(timed["generated_tokens"].sum() / timed["sample_seconds"].sum())
+        drawn = timed["generated_tokens"]
+        if carry:  # a step trains on some tokens that earlier ones drew, and leaves others
+            drawn = drawn + np.diff(run.metrics["carried_tokens"])
+        rates.append(drawn.sum() / timed["sample_seconds"].sum())
         print(
-            f"carry={carry}: {rates[-1]:.0f} tokens a second, from {timed['generated_tokens']} in "
+            f"carry={carry}: {rates[-1]:.0f} tokens a second, from {drawn} in "
             f"{np.round(timed['sample_seconds'], 1)} s. Mean length {timed['length'].mean():.0f}, "
             f"longest {timed['length_max'].max():.0f}",
             flush=True,
@@ -63,6 +67,7 @@ def main(
     chat: bool = True,
     tokens: int | None = None,
     steps: int = 4,
+    carry: int = 8,
 ) -> None:
     """Time GRPO with groups of 8.
 
@@ -73,11 +78,12 @@ def main(
         chat: Without the chat template most responses are short, and a few reach the limit.
         tokens: The longest response: by default 32 for lag, and 768 for carry.
         steps: How many to time, after one that compiles.
+        carry: The groups to carry over, beside a step's 4.
     """
     if what == "lag":
         _with_lag(model, tokens or 32, steps)
     else:
-        _with_carry(model, gsm8k, chat, tokens or 768, steps)
+        _with_carry(model, gsm8k, chat, tokens or 768, steps, carry)
 
 
 if __name__ == "__main__":
