@@ -28,6 +28,7 @@ from jaxrl_llm.planning.programs import Step
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.sampling import prefill
 from jaxrl_llm.sampling.room import Limits
+from jaxrl_llm.step import carry
 from jaxrl_llm.step.sizes import Sizes, ceil_div
 
 # The compiler packs a program's temporary arrays into one block, with gaps between them.
@@ -62,6 +63,19 @@ def for_lag(step: Step, mesh: Mapping[str, int]) -> int:
     if not step.method.lag:
         return 0
     return on_a_chip(step.state, mesh) + step.method.lag * bytes_of(step.experience)
+
+
+def for_carry(step: Step, sizes: Sizes, mesh: Mapping[str, int], stage: str) -> float:
+    """The bytes on a chip of the caches that carried groups keep, beside any that `stage` uses."""
+    method, policy = step.method, step.policy
+    if not carry.keeps_cache(method, sizes):
+        return 0
+    room = step.loops(sizes).room
+    each = cache_bytes(policy.attention, policy.config, policy.dtype, room, sizes.platform)
+    # A round after a step's first works on a copy, as does any round with a lag.
+    copies = 2 if method.lag else min(method.sampling_rounds - 1, 2)
+    held = copies if stage == "sampler" else 1 + copies * bool(method.lag)
+    return held * each / mesh.get("tensor", 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -323,13 +337,18 @@ class Footprint:
         first, further = (
             self._network(model, x).sampling(step.loops(sizes).room) for x in (True, False)
         )
-        return self._of_all_lanes(first, further)
+        return self._of_all_lanes(first, further) + self._carried(sizes, "sampler")
 
     def stages(self, sizes: Sizes) -> dict[str, float]:
         """For each stage that follows the sampler, by its name."""
         first = self._stages(sizes, is_first=True)
         further = self._stages(sizes, is_first=False) if self._lanes > 1 else first
-        return {name: self._of_all_lanes(first[name], further[name]) for name in first}
+        return {
+            x: self._of_all_lanes(first[x], further[x]) + self._carried(sizes, x) for x in first
+        }
+
+    def _carried(self, sizes: Sizes, stage: str) -> float:
+        return self._lanes * for_carry(self.step, sizes, self._mesh, stage)
 
     def _of_all_lanes(self, first: float, further: float) -> float:
         return self._shared + self._lanes * self._held + first + (self._lanes - 1) * further

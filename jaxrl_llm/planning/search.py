@@ -144,7 +144,8 @@ class Search:
         sizes = dataclasses.replace(setup.sizes(chip), mesh=on_devices(setup.mesh, self.devices))
         for_lag = lanes * footprint.for_lag(step, setup.mesh)
         for program in step.programs(sizes, self.progress, make):
-            programs.append(program._replace(bytes=program.bytes + for_lag))
+            for_carry = lanes * footprint.for_carry(step, sizes, setup.mesh, program.name)
+            programs.append(program._replace(bytes=program.bytes + for_lag + for_carry))
             if program.compiled is None or programs[-1].bytes > chip.bytes:
                 break
         return programs

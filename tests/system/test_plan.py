@@ -138,6 +138,17 @@ def test_the_estimate_grows_with_the_slots_as_the_real_caches_do(kind):
     estimated, real = estimated_and_real(8) - estimated_and_real(4)
     assert estimated == pytest.approx(real, rel=1e-6)
 
+    def with_carry(**settings):
+        step = Step(methods.dr_grpo(prompts=4, group=16, carry=4, **settings), policy, 1)
+        found = estimates.memory(step, estimates.Layout({"data": 1}, 1, 8), chip)
+        return np.array([found["sampler"], found["update"]])
+
+    cache = estimated_and_real(8)[1]
+    assert with_carry(keep_cache=True) - with_carry() == pytest.approx([0, cache])
+    assert with_carry(keep_cache=True, lag=1) - with_carry(lag=1) == pytest.approx(
+        [2 * cache, 3 * cache]
+    )
+
 
 @pytest.mark.parametrize(
     ("words", "status", "message"),
