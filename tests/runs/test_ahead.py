@@ -18,7 +18,8 @@ from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.collect import Collector
 from jaxrl_llm.rollouts.step_rewards import StepRewards
 from jaxrl_llm.rollouts.updating import Updater
-from jaxrl_llm.sampling.engine import _Decoding
+from jaxrl_llm.sampling import room
+from jaxrl_llm.sampling.engine import _Decoding, _Pace
 from jaxrl_llm.storage.formats import saved_steps
 
 ROWS = [{"prompt": f"Question {i}" * (1 + i % 3), "number": i} for i in range(24)]
@@ -180,6 +181,16 @@ def test_a_kept_cache_gives_each_token_its_own_context_in_full_slots(policy, mes
     assert result.metrics["carried_tokens"].min() > 0
     on_policy = run(policy, mesh=mesh, sample_batch=4).metrics["usage/slot_occupancy"]
     assert result.metrics["usage/slot_occupancy"].mean() > on_policy.mean() + 0.3
+
+
+def test_a_full_pool_keeps_carried_responses_right_wherever_decoding_is_cut(policy, monkeypatch):
+    """Twelve slots share the room for three whole responses, so some give up theirs."""
+    monkeypatch.setattr(room, "_pooled", lambda x, *_: x._replace(pool=6, block=16))
+    _, whole, _ = watched(policy, tied, **CARRYING)
+    monkeypatch.setattr(_Pace, "measured", lambda *_: _Pace(seconds=0, first_steps=1))
+    _, in_single_steps, _ = watched(policy, tied, **CARRYING)
+    assert_close(in_single_steps, whole, 0)
+    assert all(drawn_by([policy], x)[0][x.mask].all() for x in whole)
 
 
 def test_a_step_waits_for_the_groups_that_would_grow_too_stale(policy):
