@@ -38,7 +38,7 @@ FROM_TABLES = {
     "bnpo_language": (r"over BNPO's: ", 0.83, "0.83 (0.72 to 0.96)"),
     "bpco_collapse": (r"dppo minus ppo: ", -0.19, "19 ± 22 points below PPO"),
     "bvpo_traces": (r"alpha 0.5: error ", 3.2, "3.2 ± 0.4 against DPO's"),
-    "carry_cost": (r"carry=8: over the run .*?a change of ", -0.131, "62.0 ± 0.8 | −0.1 ± 0.9"),
+    "carry_cost": (r"on-policy: over the run ", 62.0, "62.0 ± 0.8"),
     "dcpo_language": (r"GRPO's over DCPO's: (?=\d)", 3.2, "3.2 times fewer"),
     "mo_language": (r"mo-grpo, 60x minus grpo, 60x: ", 0.37, "37 ± 21 points"),
 }
