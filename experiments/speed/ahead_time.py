@@ -67,7 +67,7 @@ def main(
     chat: bool = True,
     tokens: int | None = None,
     steps: int = 4,
-    carry: int = 12,
+    carry: int = 16,
 ) -> None:
     """Time GRPO with groups of 8.
 
