@@ -17,14 +17,39 @@ from jaxrl_llm.cli import main
 EXPERIMENTS = Path(__file__).parents[2] / "experiments/speed"
 
 
-def test_the_benchmark_runs_on_random_weights_in_bfloat16():
+def test_the_benchmark_runs_on_random_weights_in_bfloat16(tmp_path):
     command = [EXPERIMENTS / "benchmark.py", "tiny", "--systems", "jaxrl_llm", "--steps", "2"]
+    command += ["--out", tmp_path / "results.jsonl"]
     said = subprocess.check_output(
         [sys.executable, *command], text=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     )
     assert re.search(r"jaxrl_llm: [\d.]+ s a step .* Responses of 8 tokens", said)
     assert re.search(r"update \d+% of the arithmetic", said)
     assert re.search(r"`plan`'s floors: sampling [\d.]+ s \([+-]\d+%\)", said)
+
+
+def test_the_benchmark_keeps_each_result_of_a_job_on_data(tmp_path):
+    problems, out = tmp_path / "problems.jsonl", tmp_path / "results.jsonl"
+    rows = [{"question": f"{i} + 1?", "answer": f"Add one.\n#### {i + 1}"} for i in range(3)]
+    problems.write_text("\n".join(map(json.dumps, rows)))
+    command = [EXPERIMENTS / "benchmark.py", "grade", "--systems", "jaxrl_llm", "--prompts", "10"]
+    subprocess.check_call([sys.executable, *command, "--maths", problems, "--out", out])
+    (line,) = map(json.loads, out.read_text().splitlines())
+    assert line["case"]["changes"] == {"prompts": 10}
+    assert line["figures"]["accuracy"] == 0.5  # every second solution is another problem's
+
+
+def test_the_benchmarks_table_has_the_newest_time_of_the_fastest_peer_for_each_token(tmp_path):
+    import results
+
+    case = {"workload": "chat", "size": "small", "command": False, "changes": {}}
+    times = [("lookup", 1, 100), ("jaxrl_llm", 2, 100), ("transformers", 6, 150), ("lookup", 5, 50)]
+    for system, step, length in times:
+        figures = {"step": step, "first": 9, "length": length, "memory": 1}
+        results.append(tmp_path / "results.jsonl", case, system, figures)
+    assert results.table(tmp_path / "results.jsonl").splitlines()[2:] == [
+        "| chat | small | Python | 2 | 9 | 1.0 GB | transformers | 6 | 1.0 GB | 2.00 |"
+    ]
 
 
 def test_the_benchmarks_arithmetic_is_the_compilers(monkeypatch, tmp_path):
