@@ -103,6 +103,7 @@ def generate(job: Job) -> None:
     def converse() -> list[str]:
         """The cache is kept between turns, as far as the tokens stay the same."""
         history, cache, cached = [], DynamicCache(config=model.config), []
+        keeps_cache = "prompt_lookup_num_tokens" not in options  # which a kept cache makes go wrong
         for asked in job.conversations:
             history += asked
             text = tokenizer.apply_chat_template(
@@ -112,7 +113,7 @@ def generate(job: Job) -> None:
             same = sum(itertools.takewhile(bool, agree))
             if same < cache.get_seq_length():
                 cache.crop(same - cache.get_seq_length())
-            (reply,), whole = answer([text], past_key_values=cache)
+            (reply,), whole = answer([text], past_key_values=cache if keeps_cache else None)
             history, cached = [*history, {"role": "assistant", "content": reply}], whole[0].tolist()
         return [x["content"] for x in history[1::2]]
 
