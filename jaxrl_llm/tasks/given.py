@@ -72,7 +72,7 @@ class Given(Encoded):
         require(written, f"Every response has {rendering.UNWRITTEN}. Use a model such as Qwen3.")
         room = [min(limit, self.policy.config.context - len(x)) for x in self.tokens]
         kept = [[x[:n] for x in sides] for sides, n in zip(encoded, room, strict=True)]
-        usable = [i for i in written if not paired or not np.array_equal(*kept[i])]
+        usable = [i for i in written if not paired or not np.array_equal(kept[i][0], kept[i][1])]
         require(
             usable,
             f"The two sides of every pair are identical within max_new_tokens ({limit}). "

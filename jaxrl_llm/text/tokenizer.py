@@ -255,7 +255,7 @@ class Tokenizer:
 
     def _encoded(self, texts: Sequence[tuple[str, bool]]) -> dict[tuple[str, bool], list[int]]:
         """The ids of each distinct pair of a text and its `raw`."""
-        bos, found = self._inner.bos_token, {}
+        bos, found = self._inner.bos_token, dict[tuple[str, bool], list[int]]()
         special = {(text, raw): raw and not (bos and text.startswith(bos)) for text, raw in texts}
         for adds in {*special.values()}:
             own = [key for key, x in special.items() if x == adds]
