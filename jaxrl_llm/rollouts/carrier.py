@@ -91,7 +91,8 @@ class Carrier:
         if not isinstance(unfinished.carried.ids, jax.Array):
             return unfinished
         found = self.compiler("_the carried groups", _same, unfinished._replace(sampler=None))
-        return Unfinished(*jax.device_get(found[:2]), unfinished.sampler)
+        carried, places, _ = jax.device_get(found)
+        return Unfinished(carried, places, unfinished.sampler)
 
     def _prompts(self, lineup: Lineup) -> Prompts:
         return self.data.prompts(lineup.prompt_ids(self.data.size), self.data.longest)

@@ -141,12 +141,13 @@ class Lineup:
         rank = np.broadcast_to(np.arange(age.shape[-1], dtype=np.int32), age.shape)
         too_many = rank + 1 - (max_staleness(method) - np.int64(age)) * method.prompts
         is_due = rank < np.minimum(too_many.max(-1, keepdims=True), method.prompts)
-        return Window(*self._by_place((rank >= method.carry, rank, is_due)), method.prompts)
+        arrays: dict[str, Any] = {"is_new": rank >= method.carry, "rank": rank, "is_due": is_due}
+        return Window(**self._by_place(arrays), wanted=method.prompts)
 
     def split(self, rollout: Rollout) -> tuple[Rollout, np.ndarray, Unfinished]:
         """The sampler's oldest P ended groups, their ages, and the others, to be carried over."""
         wanted, each = self.setup.method.prompts, groups_each(self.setup)
-        x = rollout._replace(prompts=None)
+        x = rollout._replace(prompts=None)  # type: ignore[arg-type]
         x = _picked(self._in_groups_of(each * self.setup.needs.responses, x), self.place)
         ended = np.all(x.finished | x.mask[..., -1], -1)
         is_taken = ended & (ended.cumsum(-1) <= wanted)

@@ -17,6 +17,7 @@ from jaxrl_llm.method import loss_of
 from jaxrl_llm.rollouts import padding
 from jaxrl_llm.rollouts.collect import Collector
 from jaxrl_llm.rollouts.step_rewards import StepRewards
+from jaxrl_llm.rollouts.text_source import TextSource
 from jaxrl_llm.rollouts.updating import Updater
 from jaxrl_llm.sampling import room
 from jaxrl_llm.sampling.engine import _Decoding, _Pace
@@ -181,6 +182,18 @@ def test_a_kept_cache_gives_each_token_its_own_context_in_full_slots(policy, mes
     assert result.metrics["carried_tokens"].min() > 0
     on_policy = run(policy, mesh=mesh, sample_batch=4).metrics["usage/slot_occupancy"]
     assert result.metrics["usage/slot_occupancy"].mean() > on_policy.mean() + 0.3
+
+
+def test_a_kept_cache_stays_in_its_buffers_from_step_to_step(policy, on_host):
+    buffers, advance = [], TextSource.advance
+
+    def noted(source, state, at_most):
+        buffers.append({x.unsafe_buffer_pointer() for x in jax.tree.leaves(state.sampler.caches)})
+        return advance(source, state, at_most)
+
+    on_host(TextSource, "advance", noted)
+    run(policy, **CARRYING)
+    assert buffers == buffers[:1] * 5
 
 
 def test_a_full_pool_keeps_carried_responses_right_wherever_decoding_is_cut(policy, monkeypatch):
