@@ -595,6 +595,8 @@ def test_a_sweeps_lane_plays_as_its_own_run_does(gamer):
     for name in ("reward", "turns", "length", "grad_norm"):
         assert_close(runs.metrics[name][0, 1], run.metrics[name], 1e-4)
     assert_close(runs.metrics["held_out"][0, 1], run.held_out[-1]["reward"])
+    start = runs.metrics["held_out/reward"].values[0, :, 0]
+    assert_close(start, np.full(2, run.held_out[0]["reward"]))
 
 
 def test_the_commands_train_evaluate_and_show_each_turn_as_text(
