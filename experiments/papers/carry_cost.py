@@ -86,7 +86,7 @@ def taught(rows: Sequence[dict[str, str]], lessons: int) -> LanguageModel:
         [{"prompt": x["prompt"], "completion": sloppy(x["answer"])} for x in rows]
     )
     options: dict[str, Any] = {"prompts": 16, "lr": 5e-3, "decay_steps": lessons, "progress": False}
-    model = train("sft", blank, task, steps=lessons, **options).policy
+    model = train("sft", blank, task, steps=lessons, mesh={"data": 1}, **options).policy
     assert isinstance(model, LanguageModel)
     return model
 
