@@ -154,9 +154,8 @@ class Step:
         starts = (x.params for x in (self.policy, self.setup.teacher) if x is not None)
         return model.base is not None or any(model.params is x for x in starts)
 
-    @property
-    def _prompts(self) -> Prompts:
-        shape = self.setup.needs.prompts, self.policy.max_prompt_tokens or 1
+    def _prompts(self, count: int) -> Prompts:
+        shape = count, self.policy.max_prompt_tokens or 1
         arrays: Any = np.zeros(shape[0], np.int32), np.zeros(shape, np.int32), np.ones(shape, bool)
         return Prompts(*arrays)
 
@@ -166,7 +165,7 @@ class Step:
         count, length = self.setup.needs.prompts, self.policy.max_new_tokens
 
         def made(setup: Setup) -> Experience:
-            prompts = jax.tree.map(jnp.asarray, self._prompts)
+            prompts = jax.tree.map(jnp.asarray, self._prompts(setup.needs.prompts))
             if self.method.collect:
                 shapes = {
                     k: (count, *columns.cell_shape(x), length) for k, x in self._texts.items()
@@ -209,18 +208,13 @@ class Step:
             self.policy.longest_prompt, self.shape(parts), self.setup.needs.pairs
         )
 
-    @property
-    def groups(self) -> int:
-        """The groups that the sampler has under way, including any that are carried over."""
-        return self.setup.needs.prompts + carry.groups_each(self.setup) * self.method.carry
-
     def loops(self, sizes: Sizes) -> Loops:
         """The sizes of the sampler's caches and loops on one device."""
         policy, needs, shards = self.policy, self.setup.needs, sizes.data_shards
         at_once = sizes.sample_batch or carry.groups_at_once(self.setup)
         slots = ceil_div(at_once * needs.responses, shards)
         lengths = policy.longest_prompt - 1, slots, policy.max_new_tokens
-        each = ceil_div(self.groups, shards)
+        each = ceil_div(carry.groups_under_way(self.setup), shards)
         return Loops.of(
             *(reserved(each, *lengths, needs.responses), each, policy.config),
             Limits.of(sizes.platform, policy.config),
@@ -235,7 +229,7 @@ class Step:
         trace = functools.partial(compiler.traced, keep_unused=True)
         state, prompts, experience = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((*compiler.lanes, *x.shape), x.dtype),
-            (self.state, self._prompts, self.experience),
+            (self.state, self._prompts(carry.groups_under_way(self.setup)), self.experience),
         )
         yield "sampler", trace(learner.sample, state, prompts, state.step)
         for stage in learner.stages(self.setup, self.experience):

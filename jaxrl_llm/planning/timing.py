@@ -209,12 +209,11 @@ class Clock:
         c, loops = self.step.policy.config, self.step.loops(self.sizes)
         room, usual = loops.room, Limits.of(self.chip.platform, c).prefill_tokens
         method, shards, rule = self.step.method, self.sizes.data_shards, None
+        prompts = ceil_div(carry.groups_under_way(self.step.setup), shards)
         if method.carry:
             keeps = carry.keeps_cache(method, self.sizes)
             rule = Carrying(self.step.setup.needs.prompts, carry.max_staleness(method), keeps)
-        work = _schedule(
-            self.lengths, ceil_div(self.step.groups, shards), shards, room, usual, rule
-        )
+        work = _schedule(self.lengths, prompts, shards, room, usual, rule)
         weights, copies = _Weights.of(c, self._mesh), self._copies(self.step.models["update"])
         read, gathering = copies * (weights.total - weights.head), copies * self._gathering(c)
 

@@ -44,6 +44,11 @@ def groups_each(setup: Setup) -> int:
     return setup.needs.prompts // setup.method.prompts
 
 
+def groups_under_way(setup: Setup) -> int:
+    """The groups in the sampler's batch, including any that are carried over."""
+    return setup.needs.prompts + groups_each(setup) * setup.method.carry
+
+
 def groups_at_once(setup: Setup) -> int:
     """The groups that an accelerator has slots for by default: at most two rounds' worth."""
     return setup.needs.prompts + groups_each(setup) * min(setup.method.carry, setup.method.prompts)

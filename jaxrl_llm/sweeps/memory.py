@@ -11,9 +11,10 @@ from jax import Array
 from jax.extend import core
 
 from jaxrl_llm._stats import bytes_of
+from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.rollouts.source import RolloutSource
 from jaxrl_llm.run.dry_run import as_if_graded
-from jaxrl_llm.step import learner
+from jaxrl_llm.step import carry, learner, responding
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.sweeps.lanes import LaneCompiler
 
@@ -71,4 +72,19 @@ def lane_bytes(source: RolloutSource, numbers: dict[str, Any]) -> int:
     on_one_device = dataclasses.replace(source.setup.sizes, mesh=None)
     sampling = source.setup.replace(fixed_responses=False, sizes=on_one_device)
     traced = jax.make_jaxpr(compiler.vmapped(one_step))(values, sampling, seeds)
-    return _peak(traced.jaxpr) // _MANY
+    return _peak(traced.jaxpr) // _MANY + _for_carry(sampling, prompts)
+
+
+def _for_carry(setup: Setup, prompts: Prompts) -> int:
+    """The sampler's state with all the groups under way. A kept one may have two copies."""
+    if not (method := setup.method).carry:
+        return 0
+    window = jax.tree.map(lambda x: x[np.zeros(carry.groups_under_way(setup), int)], prompts)
+
+    def start(setup: Setup) -> Any:
+        state = learner.start(setup, jnp.uint32(0))
+        return responding.sampler(setup, state, window, state.step).start()
+
+    is_copied = method.lag or method.sampling_rounds > 1
+    copies = 3 if is_copied and carry.keeps_cache(method, setup.sizes) else 1
+    return copies * bytes_of(jax.eval_shape(start, setup))

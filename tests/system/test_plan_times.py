@@ -18,6 +18,7 @@ from jaxrl_llm.planning.timing import Clock, Lengths
 from jaxrl_llm.policies import LanguageModel, running
 from jaxrl_llm.sampling import room
 from jaxrl_llm.sampling.generate import Sampler
+from jaxrl_llm.step.sizes import Sizes
 
 QWEN = {
     "model_type": "qwen2",
@@ -134,6 +135,13 @@ def test_with_carry_a_round_takes_its_tokens_divided_by_the_slots(keeps_cache, r
     assert (work.rows == 8).all()
     assert len(work.rows) / work.rounds == pytest.approx(4 * 8 * 100 / 16, rel=0.15)
     assert (work.rounds, work.rereads) == (4, rereads)
+
+
+def test_with_carry_the_sampler_is_compiled_for_all_the_groups_under_way():
+    policy = tiny.language_model(max_prompt_tokens=8, max_new_tokens=8)
+    step = Step(methods.dr_grpo(prompts=2, group=4, carry=6), policy, 1)
+    _, sampler = next(step.traced(Sizes.on_devices(2, None, {"data": 1})))
+    assert sampler.out_info[0].tokens.shape == (8, 4, 8)
 
 
 def test_with_groups_of_one_a_prefill_serves_many_refills():
