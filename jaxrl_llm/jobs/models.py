@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 
 from jaxrl_llm.models import layout
+from jaxrl_llm.planning.programs import can_plan
 from jaxrl_llm.policies import LanguageModel, Policy, loading
 
 
@@ -56,7 +57,7 @@ class LoadedModels:
 
     def shapes(self) -> tuple[LanguageModel, LanguageModel | None] | None:
         has_text = isinstance(self.policy, LanguageModel) and self.policy.tokenizer
-        if not (has_text and isinstance(self.teacher, LanguageModel | None)):
+        if not (has_text and can_plan(self.policy, self.teacher)):
             return None
         found: Any = jax.eval_shape(lambda *models: models, self.policy, self.teacher)
         return found[0], found[1]

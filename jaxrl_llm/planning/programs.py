@@ -87,6 +87,16 @@ def blank_teacher(model: str | Path, policy: LanguageModel) -> LanguageModel:
     return policy.replace(params=tensors.shapes(config), config=config, base=None, lora_alpha=None)
 
 
+def can_plan(policy: Any, teacher: Any) -> bool:
+    """Whether both have a decoder's weights. A subclass of `LanguageModel` may have others."""
+
+    def is_decoder(model: Any) -> bool:
+        weights = isinstance(model, LanguageModel) and (model.base or model.params)
+        return isinstance(weights, dict) and "embedding" in weights
+
+    return is_decoder(policy) and (teacher is None or is_decoder(teacher))
+
+
 def as_loaded(model: LanguageModel) -> LanguageModel:
     """`model` with its weights' shapes in the form that they have until they are trained."""
     if model.base is not None:

@@ -13,8 +13,7 @@ from jaxrl_llm.models import layout
 from jaxrl_llm.planning import estimates, footprint, lanes
 from jaxrl_llm.planning.estimates import Layout
 from jaxrl_llm.planning.mesh_choice import Hardware
-from jaxrl_llm.planning.programs import Step
-from jaxrl_llm.policies import LanguageModel
+from jaxrl_llm.planning.programs import Step, can_plan
 from jaxrl_llm.rewards.calling import device_bytes
 from jaxrl_llm.rollouts.offline_source import OfflineSource
 from jaxrl_llm.rollouts.source import RolloutSource
@@ -37,9 +36,7 @@ def width_of(program: LaneGroup, source: RolloutSource, limits: LaneLimits) -> i
     assert isinstance(compiler, LaneCompiler)
     mesh, on_cpu = layout.of_one_lane(compiler.parts.shape), jax.default_backend() == "cpu"
     room = memory.device_bytes() if limits.memory_gb is None else limits.memory_gb * 1e9
-    is_planned = isinstance(setup.teacher, LanguageModel | None) and (
-        setup.sizes.mesh or not on_cpu
-    )
+    is_planned = can_plan(setup.policy, setup.teacher) and (setup.sizes.mesh or not on_cpu)
     if is_planned and isinstance(source, TextSource | OfflineSource):
         chip, step = Hardware.here().chip, _step(source)
         sizes = Layout(mesh, setup.sizes.micro_batch, setup.sizes.sample_batch)

@@ -40,7 +40,7 @@ def setup_of(counts, weights, prompts, **method):
     source = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
     shares = weights and tuple(np.divide(weights, sum(weights)).tolist())
     return types.SimpleNamespace(
-        method=types.SimpleNamespace(prompts=prompts, **method),
+        method=types.SimpleNamespace(prompts=prompts, carry=0, **method),
         mixture=Mixture(source, tuple("abcdef"[: len(counts)]), shares),
         num_prompts=len(source),
         columns={},
