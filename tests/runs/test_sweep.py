@@ -107,6 +107,7 @@ def test_every_number_of_a_method_can_be_traced(name):
     values = {key: getattr(default, key, None) for key in settings_of(recipe)}
     counts = {*COUNTS, "privileged", "max_window", "optimizer", "weights", "curriculum"}
     counts |= {"aggregation", "collect", "teacher_sees", "divergence"}  # names and a function
+    counts |= {"keep_cache"}  # a switch that is None by default
     numbers = [
         key
         for key, value in (values | default.hyperparameters).items()
