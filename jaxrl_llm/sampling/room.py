@@ -8,7 +8,7 @@ from jaxrl_llm.models.cache import Room
 from jaxrl_llm.models.config import layer_kinds
 from jaxrl_llm.sampling import drafts
 
-# Narrower copies of the loop, and a pool, are compiled only if the model's active weights times the
+# Further copies of the loop, and a pool, are compiled only if the model's active weights times the
 # tokens in a device's slots reach this number. Less work would not repay the compiling.
 _WORTHWHILE = 1e12
 _WORTH_DRAFTING = 4e9  # the same for drafts, with the tokens of one response
@@ -73,11 +73,17 @@ class Loops(NamedTuple):
         if narrow and room.slots > fewest and (sparse or (stops and _is_worthwhile(config, room))):
             halves = [-(-room.slots // 2**i) for i in range(_MOST_WIDTHS - 1)]
             widths = [*(x for x in halves if x > fewest), fewest]
-        if narrow and drafted and widths[-1] <= fewest and _can_draft(room, config):
-            room = room._replace(drafts=drafts.MOST)
-            if room.slots < fewest:
-                wider = min(fewest, room.slots * (1 + drafts.MOST))
-                widths = [room.slots, wider] if limits.least_gain else [wider]
+        if not (narrow and drafted and widths[-1] <= fewest and _can_draft(room, config)):
+            return cls(room, tuple(widths))
+        if room.slots < fewest:
+            wider = min(fewest, room.slots * (1 + drafts.MOST))
+            if not limits.least_gain:
+                widths = [wider]
+            elif _is_worthwhile(config, room):
+                widths = [room.slots, wider]
+            else:
+                return cls(room, tuple(widths))
+        room = room._replace(drafts=drafts.MOST)
         return cls(room, tuple(widths))
 
 

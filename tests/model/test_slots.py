@@ -184,6 +184,7 @@ def test_drafts_save_steps_and_stop_at_a_stop_string(monkeypatch):
 
     wanted, steps = run()
     monkeypatch.setattr(room, "_WORTH_DRAFTING", 0)
+    monkeypatch.setattr(room, "_WORTHWHILE", 0)
     got, fewer = run()
     assert steps == wanted.mask.sum() > 1.2 * fewer
     assert (wanted.finished & ~(wanted.mask & (wanted.tokens < 2)).any(-1)).any()
