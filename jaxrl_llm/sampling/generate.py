@@ -286,12 +286,11 @@ class Sampler:
         pack = partial(prefill.next_row, is_wanted=is_wanted, room=room, length=length)
         mine, row = layout.by_prompt(jax.vmap(pack)(now.slots, prompts))
 
-        def whole_prompts(store: Any, memory: Any, read: Any, row: prefill.Row, room: Room) -> Any:
+        def store_whole(kind: Cache, memory: Any, read: Any, row: prefill.Row) -> Any:
             read = jax.tree.map(lambda x: x[row.column], read)
-            return store(memory, read, row.entry, row.position, room)
+            return kind.store(memory, read, row.entry, row.position, room)
 
-        stores = [partial(whole_prompts, kind.store) for kind in self._kinds]
-        caches = self._read(now.caches, row, room.prompt_length, stores, row)
+        caches = self._read(now.caches, row, room.prompt_length, store_whole)
         return now._replace(slots=self._refilled(mine), caches=caches)
 
     def _read_begun(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
@@ -300,8 +299,11 @@ class Sampler:
         length = prefill.begun_length(self._room, self.limits.prefill_tokens)
         pack = partial(prefill.next_begun, is_wanted=self._is_short(now), length=length)
         mine, row = layout.by_prompt(jax.vmap(pack)(now.slots, prompts))
-        stores = [kind.restore for kind in self._kinds]
-        caches = self._read(now.caches, row, longest, stores, row.places)
+
+        def restore(kind: Cache, memory: Any, read: Any, row: prefill.BegunRow) -> Any:
+            return kind.restore(memory, read, row.places, self._room)
+
+        caches = self._read(now.caches, row, longest, restore)
         return now._replace(slots=mine, caches=caches)
 
     def _read(
@@ -309,23 +311,22 @@ class Sampler:
         caches: list[Any],
         row: prefill.Row | prefill.BegunRow,
         longest: int,
-        stores: list[Any],
-        places: Any,
+        store: Callable[..., Any],
     ) -> list[Any]:
         """Run the decoder on a packed row, and write what each layer computed into its cache.
 
-        `stores` has each layer's `Cache.store` or `Cache.restore`, which is also given `places`.
+        `store(kind, memory, read, row)` does that for one layer, whose kind of cache is `kind`.
         """
         _, read = self.network.run(decoder.read_packed, row.tokens, row.segments, longest)
         spread, after = (layout.HEADS, layout.HEADS, layout.ROWS), []
         # Each kind of cache is traced once for all its layers.
         store_of = {
-            kind: jax.jit(layout.on_each_row(partial(x, room=self._room), spread, layout.HEADS))
-            for kind, x in zip(self._kinds, stores, strict=True)
+            kind: jax.jit(layout.on_each_row(partial(store, kind), spread, layout.HEADS))
+            for kind in dict.fromkeys(self._kinds)
         }
         for layer, (kind, memory) in enumerate(zip(self._kinds, caches, strict=True)):
             own = stacks.of_layer(self.network.decoder.config, read, layer)
-            after.append(store_of[kind](memory, own, places))
+            after.append(store_of[kind](memory, own, row))
         return after
 
     def _decode(
@@ -344,7 +345,7 @@ class Sampler:
             draft = partial(with_drafts, self.matcher, self.limits.least_chance)
             rows, given = jax.vmap(draft)(now.slots, prompts, rows, given)
         keys = jax.vmap(jax.vmap(jax.random.fold_in))(given.keys, rows.position)
-        # A sweep's lane that has `enough` groups stands still while the other lanes finish.
+        # A sweep's lane that has enough groups stands still while the other lanes finish.
         rows = rows._replace(live=rows.live & self._is_short(now))
         plans = {
             kind: layout.on_each_row(partial(kind.plan, room=room), (layout.ROWS,), layout.ROWS)(

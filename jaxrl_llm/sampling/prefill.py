@@ -13,6 +13,7 @@ from jaxrl_llm._stats import with_rows
 from jaxrl_llm.models.cache import Room, Rows
 from jaxrl_llm.models.segments import Segments
 from jaxrl_llm.rollout import Prompts
+from jaxrl_llm.sampling.repeats import common_start
 from jaxrl_llm.sampling.slots import Slots, free_entries, nth_true
 
 _MOST_STORED = 3  # times the tokens in a row, once each prompt has its copy of the shared start
@@ -55,7 +56,7 @@ def row_length(room: Room, usual: int) -> int:
 
 
 def stored_length(room: Room, row: int) -> int:
-    """M, for a row of so many tokens."""
+    """The most tokens that a packed row puts into the cache, where each prompt is stored whole."""
     return min(_MOST_STORED * row, room.entries * room.prompt_length)
 
 
@@ -72,8 +73,7 @@ def next_row(
     chosen, entry = slots.order[place], nth_true(free_entries(slots, entries), entries)
     waits = is_wanted & (place < count) & (entry < entries)
     tokens, lengths = prompts.tokens[chosen], prompts.lengths[chosen]
-    agree = (tokens == tokens[0]) & (jnp.arange(tokens.shape[1]) < lengths[:, None])
-    shared = jnp.where(waits[0], (agree | ~waits[:, None]).all(0).cumprod().sum(), 0)
+    shared = jnp.where(waits[0], common_start(tokens, lengths, waits, shortest=1)[1], 0)
     rests = jnp.where(waits, lengths - shared, 0)
     fits = waits & (shared + rests.cumsum() <= length) & (lengths.cumsum() <= most)
 

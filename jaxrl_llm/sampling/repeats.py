@@ -38,12 +38,15 @@ class Repeats(NamedTuple):
         return jnp.where(self.stands_for[..., None], values[:, :, None], 0).sum(1)
 
 
-def common_start(tokens: Array, lengths: Array, used: Array) -> tuple[Array, Array]:
+def common_start(
+    tokens: Array, lengths: Array, used: Array, shortest: int = _SHORTEST_START
+) -> tuple[Array, Array]:
     """One of the `used` prompts, and how many of its first tokens all of those begin with.
 
-    `tokens` `[P, S]` is padded on the right, and `lengths` and `used` are `[P]`.
+    `tokens` `[P, S]` is padded on the right, and `lengths` and `used` are `[P]`. A common start
+    of fewer than `shortest` tokens counts as none.
     """
     first = tokens[used.argmax()]
     agrees = (tokens == first) & (jnp.arange(len(first)) < lengths[:, None])
     length = jnp.append((agrees | ~used[:, None]).all(0), False).argmin()
-    return first, jnp.where(length >= _SHORTEST_START, length, 0)
+    return first, jnp.where(length >= shortest, length, 0)

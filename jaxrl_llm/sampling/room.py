@@ -11,7 +11,8 @@ from jaxrl_llm.sampling import drafts
 # Further copies of the loop, and a pool, are compiled only if the model's active weights times the
 # tokens in a device's slots reach this number. Less work would not repay the compiling.
 _WORTHWHILE = 1e12
-_WORTH_DRAFTING = 4e9  # the same for drafts, with the tokens of one response
+# Drafts are compiled only if the active weights times a response's limit in tokens reach this.
+_WORTH_DRAFTING = 4e9
 _MOST_WIDTHS = 4
 _SPARE_ENTRIES = 16  # so that a refill finds its prompt stored, and a row of prompts is full
 # A pool has at least a quarter of what its slots could ever need. Responses whose mean length is a
@@ -26,9 +27,11 @@ class Limits(NamedTuple):
     fewest_rows: int  # a decoding step with fewer rows is not much quicker
     most_slots: int  # a step with more rows is no quicker for each row
     prefill_tokens: int  # in a packed row of prompts
-    # The tokens that drafts must be expected to gain in order to repay more rows than slots.
+    # With fewer slots than `fewest_rows`, drafts add rows and so slow a step down. A step then has
+    # drafts only if they are expected to give at least this many extra tokens.
     least_gain: float = 0
-    # That a draft must have of being right. A paged kernel reads the whole text again for each.
+    # A draft is checked only if its chance of being right is at least this. It is higher on an
+    # accelerator, whose kernels read the response's whole cache again for each draft.
     least_chance: float = 0.1
 
     @classmethod
@@ -65,7 +68,8 @@ class Loops(NamedTuple):
     ) -> "Loops":
         """The loops for a device's `prompts`, in the memory of a `reserved` room.
 
-        `stops` is whether a response can end before the limit. The others are as in `Sampler`.
+        `stops` is whether a response can end before the limit. `drafted` is whether drafts are
+        allowed. `narrow` and `sparse` are as in `Sampler`.
         """
         if stops:
             room = _pooled(room, prompts, config, limits)
@@ -129,7 +133,11 @@ def _keeps_all(kind: Kind, room: Room) -> bool:
 
 
 def _can_draft(room: Room, config: Config) -> bool:
-    """A ring or a state could not take a wrong draft back."""
+    """Whether drafts are possible, and the model and its responses large enough to repay them.
+
+    A sliding window's cache and a delta layer's state overwrite what they held at each token, so
+    they could not forget a draft that turns out to be wrong.
+    """
     can = all(_keeps_all(x, room) for x in layer_kinds(config))
     return can and config.active_weights * room.length >= _WORTH_DRAFTING
 

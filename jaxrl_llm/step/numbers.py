@@ -18,7 +18,7 @@ _SMALLEST, _LARGEST = 1e-30, 1e30
 
 
 def _can_vary(value: Any) -> bool:
-    """0 and 1 cannot, since a formula leaves out the work that they switch off."""
+    """Whether `value` can be an argument. 0 and 1 cannot: formulas skip work for those values."""
     return isinstance(value, int | float) and value != 1 and _SMALLEST < abs(value) < _LARGEST
 
 
