@@ -7,6 +7,30 @@
 With no command it runs all three. Each part has a process and a share of the time of its own, so
 one that raises, crashes or hangs loses no other's result. Without an accelerator, the kernels are
 interpreted and the model is tiny.
+
+The parts, of which `versions` runs in every command:
+
+    versions        prints the versions and the device, and fails if JAX does not see the GPU
+  right
+    kernels         each kernel is within 4% of plain JAX, with heads of 128 and 256, a window,
+                    and few and many rows for an expert
+    learning        a small model doubles its reward in 25 steps, and the update's log-probs
+                    match the sampler's
+    without_triton  the same, with the kernels that JAX 0.12 gets
+  fast
+    kernel_times    times the kernels for decoding at 32 and 256 rows, and for experts at 1,024
+                    and 24,576 tokens
+    jaxrl_llm       times three steps of the GPU workload
+    transformers    times the same steps as a plain loop around transformers' `generate`
+    without_while   times ours again, with the loops left out of the CUDA graphs
+  realistic
+    long_step       samples 32 x 16 responses of up to 3,072 tokens in 256 slots, with 200 stop
+                    tokens, and records the time to compile, the peak memory and a trace
+    resume          a resumed run has the same bits as an unbroken one, with deterministic kernels
+
+All parts use the compilation cache of `jaxrl-llm`, so a second try compiles less. The package need
+not be installed. The script uses only JAX, Flax, optax, chex, orbax, einops, transformers, torch,
+SciPy, pandas, psutil and matplotlib, with what those install.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 Nothing is taken to overlap, apart from a product's arithmetic with the reading of its operands. It
 is a floor because every kernel is taken to be as efficient as a well-tuned one.
+
+`schedule.py` follows responses of lognormal lengths through the sampler, and they are then packed
+as the update would pack them. A prefill counts as a whole row on every device, however few prompts
+are in it. Where there are rows to spare, drafts give a response 1.23 tokens a step. On a GPU a
+decoded token is one CUDA graph, and with plain attention on a mesh one more for each collective.
 """
 
 import dataclasses

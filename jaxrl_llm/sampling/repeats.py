@@ -1,4 +1,12 @@
-"""Find the text that a rollout repeats, so that a packed pass computes it once."""
+"""Find the text that a rollout repeats, so that a packed pass computes it once.
+
+That is the start that all the prompts share, identical responses to a prompt, and a response that
+is the beginning of a longer one. Responses that only begin alike are not merged.
+
+No responses are merged if the loss names logits. Such a loss is computed on the packed row, where
+each response needs tokens of its own to hold its advantages. No start is shared if a teacher's
+logits come from prompts of its own.
+"""
 
 from typing import NamedTuple
 

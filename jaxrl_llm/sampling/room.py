@@ -1,4 +1,14 @@
-"""Choose the sampler's sizes on one device: its caches, and the rows of its decoding loops."""
+"""Choose the sampler's sizes on one device: its caches, and the rows of its decoding loops.
+
+Towards the end of a rollout only a few responses still run. So the loop is also compiled for up to
+three smaller numbers of rows, and moves to a narrower copy as responses end. The cache stays where
+it is. For a model of 135M weights, the copies repay their compiling from about 7,500 tokens in a
+device's slots.
+
+On a CPU, a step of 8 rows takes nearly twice as long as a step of one. So with fewer than 8 slots,
+as in `chat`, the loop is compiled both with drafts and without. That doubles the time of compiling,
+so with one slot and a limit of 1,024 tokens, drafts begin at about 1B weights.
+"""
 
 from typing import NamedTuple
 

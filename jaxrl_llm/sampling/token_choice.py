@@ -3,6 +3,9 @@
 A draw has two stages, each by the Gumbel-max trick: a block of 128 tokens, and then a token within
 that block. That is exact, and needs far fewer random numbers than one for each token.
 
+Top-p is exact too, by rejection sampling. Its rounds have no fixed limit, but a third is needed
+only when p is near 0.
+
 On a mesh with a tensor axis, each device holds a part of the vocabulary. It finds its own best
 candidate, and only the candidates are sent between devices. The result is the token that a single
 device would draw.

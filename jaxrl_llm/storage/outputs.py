@@ -1,4 +1,9 @@
-"""The folder that a run, a sweep, an evaluation or an export writes, wherever it lies."""
+"""The folder that a run, a sweep, an evaluation or an export writes, wherever it lies.
+
+A bucket cannot append. So host 0 appends to a working copy in its temporary folder, and uploads the
+changed files before each checkpoint. It also uploads them in between, within a fiftieth of the
+run's time. Each upload sends the whole of a changed file.
+"""
 
 import contextlib
 import math

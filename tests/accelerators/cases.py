@@ -1,4 +1,7 @@
-"""The real sampler and update at real models' widths, cut to two layers, for absent devices."""
+"""The real sampler and update at real models' widths, cut to two layers, for absent devices.
+
+The widths are those of Qwen2.5-1.5B, Qwen3-30B-A3B, Qwen3.5-4B and Gemma 3 4B.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,25 @@
-"""What the programs must not do. Each function lists the faults that it finds."""
+"""What the programs must not do. Each function lists the faults that it finds.
+
+The checks read the compiled programs and XLA's list of their launches.
+
+A decoded token must not have:
+- more than one launch, a wait for the host, or an inner loop;
+- a copy as large as a layer's cache;
+- a gather of the logits, or any collective that docs/accelerators.md does not list.
+
+A micro-batch must not have:
+- a float32 collective of more than 16 MB, or any collective across `data`;
+- a second forward pass of attention, unless memory forces one.
+
+Neither program may have:
+- an array of shape `[tokens, vocabulary]`, or attention scores of shape `[length, length]`;
+- a collective inside a graph's loop;
+- involuntary rematerialisation, which is XLA's warning that it gathers a whole array only to split
+  it another way.
+
+Under `--deterministic`, neither the sampler nor the update's layers may have a write that is turned
+into a sort or a loop.
+"""
 
 import collections
 import math

@@ -3,7 +3,7 @@
 cuDNN takes a batch of separate causal sequences with their lengths, and skips their padding. So
 each prompt is copied out of the row as one sequence, and each response as another, with all that
 it sees before it. The sequences are sorted by length into batches of a few sizes, and loops run as
-many batches as the row needs.
+many batches as the row needs. Only attention repeats a prompt: the projections compute it once.
 
 Letters in shapes: N columns of the row, b sequences, n positions in one, h heads, d head size.
 """

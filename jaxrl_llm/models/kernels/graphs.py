@@ -8,6 +8,9 @@ collective inside a graph's loop has been reported to fail. So each program gets
 - Any other program gets the loops. So does a sampler whose layers run in plain JAX, as it has
   hundreds of them in a token. An update's large collectives are slower in a graph than outside.
 
+NCCL's failure is at https://github.com/NVIDIA/nccl/issues/1986, and the measurement of collectives
+at https://github.com/openxla/xla/issues/35360.
+
 The options go to each program, so they hold whenever JAX was started, and change no other program.
 """
 

@@ -1,4 +1,7 @@
-"""Grouped matrix products on a Hopper GPU, through JAX's Mosaic kernels. See `grouped.py`."""
+"""Grouped matrix products on a Hopper GPU, through JAX's Mosaic kernels. See `grouped.py`.
+
+They also spend time on the copies of tokens whose experts are on another device.
+"""
 
 import contextlib
 import math

@@ -8,6 +8,8 @@ copy of that page. Usually that happens only to the prompt's last, partly filled
 sliding window, a text's positions form a ring, in which each new token replaces the oldest. The
 row then comes to each of its prompt's pages in turn.
 
+A page holds 16 positions on a GPU and 128 on a TPU, which also pads each head to a multiple of 128.
+
 Letters in shapes are as in `attention.py`, with W for the rows of a step.
 """
 
