@@ -22,6 +22,16 @@ class Critic:
     first. Its values and their targets are computed once for each rollout, before any update. An
     advantage receives the values by naming a parameter `values`.
 
+    If you wrote the policy's class, it must define `states` and `state_size`, which give the
+    features that the head reads. With LoRA, the critic has its own adapters and shares the frozen
+    weights.
+
+    The critic runs as a separate program, and only that is given the privileged prompts. It reads
+    the same response tokens as the policy, and its values are matched to them by position. The
+    privileged text goes in the system message if the column's name contains "rubric". Otherwise it
+    follows the question, and comes before any `instruction`, or else before any closing sentences
+    that all the prompts share. With an environment, it goes before the prompt.
+
     Attributes:
         target: The function that gives the `returns` for the critic to learn. It takes inputs as an
             advantage does, and returns `[P, G, T]` for P prompts with G responses of T tokens.

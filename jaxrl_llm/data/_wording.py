@@ -9,6 +9,10 @@ Whitespace is ignored. Two texts then word the same question in any of three way
 - One stands whole inside the other, and what surrounds it does not go on with the question.
 
 Where the wording leaves a doubt, gold answers that differ settle it.
+
+A sentence counts as an instruction once it recurs around three or more other questions. `What is
+1+1` is not `What is 1+12` or `What is 1+1 squared`, and a phrase such as `Why?` matches only
+itself.
 """
 
 import array

@@ -107,6 +107,10 @@ class SameQuestions:
     A question is usually the text of the prompt, as `_wording.py` compares it. But a text such as
     "Solve the puzzle." is generic: it does not say which problem is meant. The question is then in
     the system message, or in the columns that are `read`, which we call the row's details.
+
+    A prompt is generic if it is empty, if all rows share it, if it has three or more gold answers
+    (or two, under three or more system messages), or if an environment gets three or more different
+    rows for it and no gold.
     """
 
     def __init__(self, rows: Sequence[Row], read: ColumnsRead) -> None:

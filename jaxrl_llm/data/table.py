@@ -345,6 +345,42 @@ def load(
     differ in any column are distinct, since a reward may read it. At most 500,000 distinct rows,
     taking at most 800 MB of memory, can be loaded.
 
+    **Files.** A `.jsonl`, `.ndjson` or `.json` file may hold one object on each line or a single
+    list. A table's separator may be a comma, a semicolon, a tab or a bar. Its header must be within
+    the first 20 lines, and is never looked for inside a quoted cell. Parquet is read one batch of
+    rows at a time. Each line of a `.txt` file is a prompt, unless the file holds JSON or starts
+    with a table's header. Blank lines are skipped.
+
+    **Mistakes that are caught.** In a file separated by semicolons, a cell such as `2,5` is
+    refused, since it could be a number or a list. A local JSON file is refused if a gold answer has
+    a LaTeX command whose backslash was not doubled, or if any other text has one and the first
+    1,000 rows have no doubled backslash. Otherwise the row is kept and counted, because published
+    data sets have a few.
+
+    **Folders and Hub ids.** The `datasets` library decides which files belong to each split, and a
+    note names any that belong to none. Options in the README, such as `field` and `column_names`,
+    are followed. The default split is the only one, or else `train`, `train_prefs` or `unlabeled`.
+    The default config is `main`, if there is one.
+
+    **Several sources.** `split` and `config` apply to every folder and Hub id, and `prompt_column`
+    and `answer_column` to every source that has the named column. If text that is sent as a chat is
+    mixed with conversations or plain text, it becomes lists of messages. A source's short name is
+    its file's name without the suffix, or the last part of its folder or Hub id. Where two would be
+    alike, they get the suffix or the folder too, as in `a_train`.
+
+    **Filters.** `where` compares values as text, in which letter case matters and `3` matches both
+    3 and 3.0. A cell that holds a list matches if any item does. Dots reach into nested objects.
+    Two conditions on one column allow the values of both. It is an error if no row has one of the
+    values, or if a source is left empty.
+
+    **Responses.** A `completion` is left out if `label` or `kto_tag` is false or 0, unless that
+    column also holds other classes. If pairs have no prompt column, the prompt is the beginning
+    that both sides share, up to its last whole word. In scripts without spaces, such as Chinese,
+    each character counts as a word.
+
+    **Row numbers** count from 1. They are lines in a text file, and otherwise positions in a list,
+    a Parquet file or a split. Rewards do not get `_row`, and `jaxrl-llm data` does not print it.
+
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder, or the id of a data
             set on the Hugging Face Hub. Give a list to read several in turn. Their layouts may
@@ -405,6 +441,9 @@ def load_completions(
 
     Unlike `load`, this keeps repeated and empty completions, because each is a sample that counts
     towards the score.
+
+    It takes the column `completion` if there is one, and otherwise `prediction`, `response` or
+    `output`. If several of those differ, choose with `completion_column`.
 
     Args:
         source: A file, a folder or the id of a data set on the Hub, in any format that `load`

@@ -180,6 +180,11 @@ def compare(
     The seeds that `decide` added get its wider interval, which allows for its repeated looks, and
     by default its metric. So the verdict on its folder is the one that it gave.
 
+    Problems are matched by the text of their prompts, and by their other columns where several
+    share a prompt. An evaluation of a run counts as having that run's seed, and two on one side may
+    not have the same. A note warns if the sides differ in their rewards, baseline, judge, response
+    length, sampling settings, system message, instruction, chat or thinking.
+
     Args:
         a: The first side. It may be an `Evaluation`, a `Runs` in which only the seed varies, the
             folder of an evaluation or of a finished run, a folder of such folders, a glob pattern,

@@ -323,6 +323,9 @@ def evaluate_completions(
     print(evaluate_completions(data.load_completions("outputs.jsonl").rows))
     ```
 
+    Rows with the same prompt are different problems if they differ in `answer`, `reference`,
+    `rubrics`, `problem_id`, `question_id` or `task_id`.
+
     Args:
         rows: One dict for each completion, with its text under `completion`. Other entries, such as
             `answer`, are passed to the rewards. Rows that have the same `prompt` and gold are

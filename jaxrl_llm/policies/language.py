@@ -353,6 +353,18 @@ class LanguageModel(Policy, kw_only=True):
 
         If the weights are spread over several hosts, every host must make this call.
 
+        The config and the tokenizer come from the model that was first loaded, and no other file of
+        it is copied. The tokenizer names the class `PreTrainedTokenizerFast`, which reads
+        `tokenizer.json` as it is. `generation_config.json` lists every stop token, and leaves out
+        penalties such as `repetition_penalty`, since training used none. It also leaves out stop
+        strings, with which transformers' `generate` would fail whenever it had no tokenizer.
+
+        A merged export drops config keys that transformers ignores and some servers apply, such as
+        DeepSeek-R1-0528-Qwen3-8B's `attn_factor`. An adapter is served with its base's config. A
+        Qwen3.5 adapter has each tensor under two names, to fit both the whole model and the
+        language model that `AutoModelForCausalLM` loads. PEFT reports the spare ones as unexpected
+        keys.
+
         Args:
             folder: A new or empty folder, which may be in a bucket.
             adapter: Whether to save only the LoRA adapters, in PEFT's format. With False, any

@@ -166,6 +166,27 @@ def language_model(
     follows the arguments given here: those of an earlier run are not inherited, and of the model's
     own generation settings only the stop token ids are used.
 
+    The weights are those that `transformers_weights` names in `config.json`, or else
+    `model.safetensors`, or else the shards that its index lists. Tensors may lack the prefix
+    `model.`, and a tied `lm_head` may come without the embedding. Missing, unknown, repeated or
+    integer tensors are refused, and so is an `lm_head` that differs from the embedding that it is
+    tied to.
+
+    A PEFT adapter that comes alone is merged into the model that its `base_model_name_or_path`
+    names, and its own tokenizer is used if it has one. It must be LoRA, on any layers and
+    projections, and may use `use_rslora`, `rank_pattern`, `alpha_pattern`, `modules_to_save` and
+    `bias`. It may change `embed_tokens` and `lm_head` if the base does not tie them. `use_dora`,
+    `lora_bias`, adapters on experts, and initialisations such as PiSSA that rewrite the base are
+    refused.
+
+    YaRN reads the same options as in transformers: `factor`, `original_max_position_embeddings`,
+    `attention_factor`, `mscale`, `mscale_all_dim`, `beta_fast`, `beta_slow` and `truncate`.
+
+    A stop string is found inside one token or across several, and the token that completes it is
+    the last one trained on. All the stop strings together may have at most 500 bytes. One closes
+    something if it is a closing tag, such as `[/ANSWER]`, or the end of a code fence or bracket
+    that the response opened.
+
     Args:
         model: A Hugging Face Hub id, a folder with a config, a tokenizer and safetensors weights,
             or a run folder. A run folder gives its newest checkpoint, and `RUN/best`,

@@ -1,4 +1,9 @@
-"""Export a run straight from its files, so that the model need not fit in memory."""
+"""Export a run straight from its files, so that the model need not fit in memory.
+
+Each shard of 1 GB is written as soon as it is full. At any time the export holds one shard, the
+embedding, and as many layers of one parameter as fit in an eighth of the free memory. A parameter
+that is larger than that may be read several times.
+"""
 
 import jax
 

@@ -175,6 +175,13 @@ def _is_replaceable(path: AnyPath) -> bool:
 def warnings(run_folder: Place) -> list[str]:
     """Check a run's logs for common problems, such as tied groups or collapsed entropy.
 
+    Tied groups are not reported if the method learns from them, as one with a critic or a teacher
+    does. A collapse of entropy needs ten steps or more. Reward A dominates reward B if both vary
+    within groups, and the advantage's correlation within groups is above 0.9 with A, while with B
+    it is below 0.7 and less than 0.25 above the correlation between A and B. Rewards that pass over
+    each other's rows do not count as missing. An offline method, such as `sft` or `dpo`, is checked
+    only for skipped updates and missing rewards.
+
     Args:
         run_folder: The `out` of a run, which need not have finished. It may be in a bucket.
 
@@ -197,6 +204,26 @@ def write(run_folders: Sequence[Place], out: Place) -> None:
     The page shows the runs' metrics, held-out scores, warnings, sample completions and settings. It
     needs no other files, and all the text from the runs is escaped. The page of a sweep, or of
     several joined, ranks their settings, shows their curves over seeds and opens any lane.
+
+    The page does not grow with the run. A curve has at most 80 points, and curves are grouped by
+    the part of a name before its first `/`. Each data source, and each engine call of a `collect`
+    function, has a row. A constant metric is listed and not plotted. At most 24,000 tokens are
+    coloured, at about 100 bytes each, and beyond that the longest responses have a plain middle. A
+    plain text of more than 3,000 characters is shown without its middle.
+
+    The scales of log-probs and entropies are the same on every page, while that of the advantages
+    fits the responses shown. A thin bar without text is a token that holds only the start of a
+    character. The token that completes the character shows it.
+
+    A metric whose terms cancel counts as 0 below the following sizes. Any other, such as `lr` or
+    one of your own, is plotted however small it is.
+
+    | Metric | Counts as 0 below |
+    |-|-|
+    | `loss`, `advantage_mean`, `advantage_std` | 1e-5 times the step's largest advantage |
+    | `kl_sampler`, `kl_reference`, `kl_teacher` | 5e-9, the KL if log-probs differ by 1e-4 |
+    | A reward's deviation in a group | 1e-5 times its mean |
+    | Correlations, `sas/drift` | 1e-5 |
 
     Args:
         run_folders: A list of 1 to 10 run folders, which may be in a bucket. A lane, written

@@ -111,6 +111,9 @@ def samples(run_folder: Place, step: int | None = None, by_token: bool = False) 
     print(best.pieces[best.entropy > 2])  # where the best response could have gone another way
     ```
 
+    Log-probs and entropies are the sampler's, or for a given response the policy's at that step.
+    With a `lag`, the last steps have no advantages yet.
+
     Args:
         run_folder: The `out` of a run on a text task, which need not have finished. It may be in a
             bucket.

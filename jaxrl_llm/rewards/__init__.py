@@ -32,6 +32,16 @@ for each completion.
 Most built-in rewards grade only the reply. That is the text after the last `</think>`, or all of it
 if there is no reasoning trace. A trace that is opened and never closed is not part of the reply. In
 a conversation or an episode, the reply is taken from the last message.
+
+If you set `my_reward.by_group = True`, the function grades finished groups while others are still
+sampled. It is then called up to five times in a step, and the values that it gives to `log_metric`
+are averaged over the calls, weighted by their numbers of responses. Grading that overlaps with
+sampling is counted in `sample_seconds`. Grading still waits for the end of sampling if:
+
+- it takes less than 0.2 s, or less than 5 s when the run is on a CPU;
+- the run is a sweep;
+- the reward is a local judge or a reward model in JAX, which need the device themselves;
+- the reward is any reward model, and the run has several processes.
 """
 
 from jaxrl_llm.rewards.form import (

@@ -1,4 +1,15 @@
-"""Run a reward model on the library's own decoder, in packed rows over a mesh."""
+"""Run a reward model on the library's own decoder, in packed rows over a mesh.
+
+The weights are sharded over the largest number of the mesh's devices that divides the model's
+width, whatever the mesh's axes are. A width of 576 on 128 devices gives two copies of 64 shards.
+
+Texts are packed into one row for each device. A longer text widens the rows of that call to the
+next power of 2, and each new width is compiled once. As in transformers, the score is read at the
+last token that is not the config's `pad_token_id`.
+
+This needs no torch. If torch is installed, transformers imports it with the tokenizer, but nothing
+runs in it.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,9 @@
-"""Run any other reward model in torch, in batches, with one copy for each node."""
+"""Run any other reward model in torch, in batches, with one copy for each node.
+
+The first process on each node holds the model and scores for the others there. Nodes are told apart
+by host name. A text that is longer than a batch's tokens gets a batch to itself. The architectures
+in `PADDABLE` are padded on the right, whether or not they have a padding token.
+"""
 
 import math
 import socket

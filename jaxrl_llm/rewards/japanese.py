@@ -47,6 +47,11 @@ def jreadability(prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -
     purpose. Only the first 10,000 characters are read. This needs the package's extra
     `jreadability`.
 
+    The formula penalises long sentences, and high shares of Japanese words, verbs and particles.
+    The paper does not state its scale, so ours is inferred from the four complete outputs in its
+    Tables 9 and 10 (version 2). It prints them with the scores 1.0, 0.86, 0.77 and 0.57, and here
+    they get 1.0, 0.86, 0.79 and 0.57.
+
     Args:
         prompts: Each completion's prompt, which is not used.
         completions: The completions to grade, as texts or lists of messages.

@@ -69,6 +69,20 @@ class Judge:
     rather than the second. A judge at an endpoint writes a reply, from which a verdict of 1 or 0 is
     read. An endpoint needs the package's extra `judge`.
 
+    The verdict is read from a box or from `<answer>` tags. Failing that, it is read from the last
+    or the first line, where a reason may follow it, as in "Yes - it names a colour". A line that
+    names both responses counts only if it begins with the verdict, as in "Response B is better than
+    Response A". Requests use temperature 0, unless the endpoint refuses that. A status of 429 or
+    503 gets six attempts beyond `retries`.
+
+    Training or evaluation stops if:
+
+    - the endpoint rejects the key or the model's name, or the account has no credit;
+    - nothing has ever answered at its address;
+    - every request in a batch is refused, or 24 are in a row;
+    - no response in the first batch gets a verdict;
+    - later on, whole batches in a row get no verdict, and add up to more than 24 responses.
+
     Args:
         model: For a local judge, a Hub id or a folder, as `policies.language_model` takes it. With
             `url`, the name by which the endpoint knows the model.
@@ -174,6 +188,12 @@ def rubric(judge: Judge) -> RewardFunction:
     `[{"criterion": "Names the capital.", "points": 2}]` in each row. Negative points describe a
     fault. A task also accepts a rubric that is written as text, and splits it into its listed
     criteria. The judge is asked about each criterion separately.
+
+    In such a text, each numbered item is a criterion, or each bullet if the list is not numbered.
+    Text with no list is one criterion. Any words before the first item are put in front of every
+    criterion. The criteria count equally, but as in BPCO's code, any that are tagged `[Principle]`
+    make up half of the score, and the others, such as `[Hard Rule]`, the other half. The text is
+    split only for this reward. Otherwise, and in `jaxrl-llm data`, it stays as it is.
 
     Args:
         judge: The model that decides whether a reply meets a criterion.

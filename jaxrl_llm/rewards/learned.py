@@ -72,6 +72,16 @@ def reward_model(model: str | Path, *, device: str = "cpu") -> RewardFunction:
     reasoning trace. A conversation that is too long for the model is never cut. It gets None, and
     is counted in the metric `reward_model_too_long`.
 
+    Without a chat template, the prompt and the reply are given as a text pair. Texts are scored in
+    batches, and each score equals, up to rounding, what transformers gives for that text alone. A
+    model of a supported family falls back on PyTorch if it has LongRoPE, `.bin` or quantised
+    weights, an adapter that is not merged, or anything else that cannot be loaded as a policy.
+
+    With several processes, all of them load the model before they compile anything, and exchange
+    token ids at every call. If you call `jax.distributed.initialize` yourself, create the reward
+    model after that. One that is called only from inside your own reward function is not shared:
+    each process loads its own copy on first use, and in JAX puts it on one device.
+
     Args:
         model: The Hub id or the folder of a model with one output, whose architecture's name ends
             in `ForSequenceClassification`.

@@ -101,6 +101,41 @@ def math(
     Answers are compared by their mathematical value. A gold answer that is not maths, such as the
     letter of an option, is compared as text. An answer in another unit than the gold's is wrong.
 
+    **Finding the answer.** A reply with two pairs of `<answer>` tags has no answer, nor has one
+    whose last box is empty or unclosed. If the gold is a letter or text but the box holds a
+    formula, a later label such as `Answer:` is used instead. The answer may follow a variable's
+    name, its working or an option's letter, as in `x = 40 + 2 = 42` or `(C) 42`.
+
+    **Forms.** A number may be a decimal, a fraction, a mixed number, a percentage, or a single
+    power or root, with a unit, a currency or a word of scale such as "million". An equation may be
+    rearranged unless the gold is already solved, and a solved inequality equals its interval. Order
+    matters only in tuples, intervals, matrices, ratios, times, and a list inside one LaTeX `text`
+    command. A gold that cannot be parsed is compared as text, ignoring spacing and different
+    spellings in LaTeX.
+
+    **Rounding.** A gold is taken to be rounded if it has a fractional part and at least three
+    significant digits, like `3.14`, or at least two digits in scientific notation, like `4.5e33`.
+    Any answer that rounds to it is right. A decimal answer with five or more digits may be off by
+    less than one in its last place, unless the gold is a whole number. Irrational values and
+    expressions are compared to 100 places, at several values of their variables.
+
+    **Repeating the question.** If the question contains a formula that equals the gold, the answer
+    must have the gold's form, with its terms in any order. So if the question asks to expand
+    `(x+1)(x+2)`, then `(x+2)(x+1)` is wrong. A decimal or a fraction in lowest terms is still
+    accepted, unless the question asks for a particular form. A power or root of a number from the
+    question counts as arithmetic left undone.
+
+    **Units.** A unit, a currency, a percent sign, a number's base, and a.m. or p.m. are compared if
+    both sides have one. For the gold `5 m`, `5` and `5 metres` are right, and `5 km` and `500 cm`
+    are wrong. A word that is no common unit, such as "apples", is ignored.
+
+    **Letters.** Variables are case-sensitive. A run of letters is a product unless it looks like a
+    word, so `ab`, `abc` and `mgh` are products while `no` and `cat` are words. Anything inside
+    LaTeX's `text` command is text.
+
+    The checks run in up to 8 worker processes, which start when needed and end with the program, so
+    any thread may call this. On Linux, each worker is limited to 1 GiB of memory.
+
     Args:
         prompts: Each completion's prompt, as text or a list of messages.
         completions: The completions to grade, as texts or lists of messages.
@@ -155,6 +190,16 @@ def marked_math(
     """Grade as `math` does, but give 0 unless the answer is marked as the final one.
 
     This is BNPO's accuracy reward. An answer is marked if `answer_format` accepts it.
+
+    BNPO's code runs math-verify on the last 500 characters, and accepts a box, or LaTeX that comes
+    soon after the word "answer". The two therefore differ on some replies that have no box.
+
+    | Reply, when the gold is 4 | `marked_math` | BNPO's code |
+    |-|-|-|
+    | A box, `Answer: $4$` or `<answer>$4$</answer>` | 1 | 1 |
+    | `So we get $4$` or `The answer is 4` | 0 | 0 |
+    | `Answer: 4`, `#### 4` or `<answer>4</answer>` | 1 | 0 |
+    | `The answer is $4$` | 0 | 1 |
 
     Args:
         prompts: Each completion's prompt, as text or a list of messages.

@@ -54,6 +54,9 @@ def wrong_language(
 
     A reply with no letters counts as wrong. This needs the package's extra `translation`.
 
+    The language is detected by py3langid, and any region in its code, as in `zh-CN`, is ignored.
+    The mean corresponds to the "non-Chinese outputs" of MO-GRPO's paper, which uses langdetect.
+
     Args:
         prompts: Each completion's prompt, which is not used.
         completions: The completions to check, as texts or lists of messages.
@@ -80,6 +83,9 @@ def bleu(
     """Score a translation by its sentence-level BLEU against a reference translation.
 
     It also logs the metric `wrong_language`. This needs the package's extra `translation`.
+
+    Japanese is split into words by MeCab, and Chinese, Korean and Thai are split into characters.
+    Unlike BLEURT, which MO-GRPO's paper uses, BLEU gives no credit for a paraphrase.
 
     Args:
         prompts: Each completion's prompt, which is not used.

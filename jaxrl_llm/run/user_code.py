@@ -2,6 +2,10 @@
 
 A text may be a key, so only its hash is written. A value that the functions themselves change, such
 as a counter or a cache, is left out.
+
+A value may be read from a variable, a dict, a list, an object or a `partial`. Comments, docstrings,
+layout and the files that the functions read do not count. Of a reward, only the name and a hash are
+saved, and for a built-in one also its model, its judge and any keywords given with `partial`.
 """
 
 import ast

@@ -79,6 +79,18 @@ def from_file(
     a held-out question, or if it cannot be used, as with no gold answer under a maths reward. The
     task's `notes` say what was dropped.
 
+    With a number as `held_out`, every row that asks a chosen question is held out. Unusable rows
+    are dropped after the choice, so fewer may be scored. Of several sources, a small one stops at a
+    quarter of its questions until the others have given as large a part of theirs. A second source
+    is read with the same column arguments as the first, but its own columns decide whether its text
+    is sent as a chat.
+
+    With `data_weights`, the sources are interleaved evenly, so with two of them every batch is
+    within one prompt of the weights. A source that has no rows left must have a weight of 0. Under
+    a curriculum, the weights choose each prompt's source and the curriculum chooses within it. If
+    it wants no prompt of a source, the others get that share. Under dynamic sampling, the weights
+    apply before tied groups are dropped. A resumed run must give the same shares.
+
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder, or the id of a data
             set on the Hub. Give a list to combine several. Each then has its own metrics and

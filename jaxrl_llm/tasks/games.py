@@ -32,6 +32,20 @@ def from_environment(
 
     To combine an environment with prompts from data, pass `environment` to `tasks.from_file`.
 
+    If `reset` ignores its seed and the openings in a group differ, the part that they share is the
+    prompt, and the rest of each is the episode's first observation. With data, a wrapper that
+    passes its `**kwargs` on gets only the columns that the game inside it takes. A method `close()`
+    is called on every instance, after the rewards have read it or when an error or a signal ends
+    the run. If `reset`, `step`, `get_reward` or a reward takes more than 30 seconds, the run says
+    what it is waiting for, and Ctrl-C or SIGTERM still stops it.
+
+    Each episode has one thread, on which its environment is made, reset, called and closed. So a
+    SQLite connection from `reset` works in every method. Some code works only on the main thread,
+    such as a time limit that uses `signal`, or a SQLite connection that is opened on import. When
+    Python's error for that is raised or returned, the batch is played again on the main thread, and
+    from then on calls run one at a time, as in TRL. An environment that holds a SQLite connection
+    starts there if a reward has the parameter `environments`.
+
     Args:
         environment: The environment's class, or a function of no arguments that returns an
             instance. Each episode gets its own instance. `reset` gets the seed if it has a

@@ -93,6 +93,9 @@ class TextTask:
     or an `environment`, each response is an episode, in which the model takes several turns and a
     tool or the environment answers each. The attributes are also the constructor's arguments.
 
+    Rows may use the roles and forms of content that `data.load` accepts, and the same thinking and
+    `label` columns. Their `system`, `history` and `context` columns are not added to the prompt.
+
     Attributes:
         rows: The training problems, as a list of dicts. Each has a `prompt`, which is a text or a
             list of `{"role": ..., "content": ...}` messages. Its other entries, such as `answer`,
