@@ -76,6 +76,7 @@ class Chat(Prompting, Generation):
         require(self.chat or not self.system, "--no-chat sends no system message. Remove one.")
         require_seed(self.seed)
         import jax
+        import numpy as np
 
         from jaxrl_llm.policies import generation
         from jaxrl_llm.tasks.instruction import appended
@@ -94,17 +95,17 @@ class Chat(Prompting, Generation):
             asked = [*history, {"role": "user", "content": text}]
             prompt = appended(asked if conversing else text, instruction)
             prompt = policy.tokenizer.as_sent(prompt, conversing, system)
-            length = len(policy.tokenizer.encode(prompt, policy.thinking))
-            if length > policy.longest_prompt:
+            ids = np.array(policy.tokenizer.encode(prompt, policy.thinking), np.int32)
+            if len(ids) > policy.longest_prompt:
                 problem = (
-                    f"That makes {length} tokens, and the model has room for "
+                    f"That makes {len(ids)} tokens, and the model has room for "
                     f"{policy.longest_prompt}. Shorten the message, or start again with {_NEW}."
                 )
                 require(sys.stdin.isatty(), problem)
                 notes.say(problem)
                 continue
             key = jax.random.fold_in(jax.random.key(self.seed), turn)
-            rollout = generation.reply(policy, policy.encode([prompt], chat=False), key)
+            rollout = generation.reply(policy, ids, policy.longest_prompt, key)
             ((reply,),) = policy.decode(rollout)
             print(printable(reply), flush=True)
             if not rollout.finished.all():

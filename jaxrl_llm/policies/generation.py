@@ -158,11 +158,20 @@ def engine_for(policy: Policy) -> Engine:
     return Engine(PolicyCompiler(policy))
 
 
-def reply(policy: Policy, prompt: Prompts, key: Array) -> Rollout:
-    """One response to a batch of one prompt."""
+def _least_width(table: Sequence[np.ndarray]) -> int:
+    """A prompt that is asked alone is padded to 64, 128, 256, ... tokens, and so to few shapes.
+
+    A conversation grows at each turn, and compiling takes far longer than reading the padding.
+    """
+    return max(64, 1 << (len(table[0]) - 1).bit_length()) if len(table) == 1 else 1
+
+
+def reply(policy: Policy, prompt: np.ndarray, limit: int, key: Array) -> Rollout:
+    """One response to the token ids `prompt`, of which there are at most `limit`."""
     (request,) = requests(policy, size=1, samples=1, slots=1)
     draw = RequestDraw.of(policy, request, Keyed.by(key), 0)
-    return engine_for(policy).sample("the sampler", draw, prompt)[0]
+    prompts = padded([prompt], request.ids, limit, _least_width([prompt]))
+    return engine_for(policy).sample("the sampler", draw, prompts)[0]
 
 
 def rollouts(
@@ -186,7 +195,7 @@ def rollouts(
     by_length = np.argsort([len(ids) for ids in table], kind="stable")
     plan = requests(policy, len(table), None if greedy else samples, batch, engine.shards)
     for call, request in enumerate(plan):
-        prompts = padded(table, by_length[request.ids], limit)
+        prompts = padded(table, by_length[request.ids], limit, _least_width(table))
         draw = RequestDraw.of(policy, request, keyed, call)
         rollout, _ = engine.sample("the sampler", draw, prompts)
         yield _first(rollout, request.real_prompts, request.real_group)

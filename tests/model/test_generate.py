@@ -139,6 +139,14 @@ def test_samples_follow_the_seed_and_many_prompts_share_one_bounded_program(poli
     assert len(compiled) == 3  # the sampler has a start, a loop and an end
 
 
+def test_prompts_that_are_asked_one_by_one_share_programs_and_get_the_texts_of_a_batch(policy):
+    prompts = ["a" * n for n in (3, 20, 40)]
+    together = policy.generate(prompts, greedy=True, chat=False)
+    generation._programs_for.cache_clear()
+    assert [policy.generate([x], greedy=True, chat=False)[0] for x in prompts] == together
+    assert len(generation.PolicyCompiler(policy)._programs) == 3
+
+
 def test_generate_runs_where_the_weights_are_and_does_not_copy_them(policy):
     moved = jax.device_put(policy, jax.devices()[3])
     placed = generation.PolicyCompiler(moved).setup
