@@ -37,6 +37,11 @@ class DeltaLayer:
 Kind: TypeAlias = AttentionLayer | DeltaLayer
 
 
+def window_in_effect(window: int | None, longest: int) -> int | None:
+    """A sliding `window`, or None if texts of up to `longest` tokens never outgrow it."""
+    return window if window is not None and window < longest else None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The sizes and switches of a decoder. `Config` describes each of them."""

@@ -46,6 +46,11 @@ class Room(NamedTuple):
     drafts: int = 0  # the most rows that a slot has in a step, beyond its first
 
     @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and a response together."""
+        return self.prompt_length + self.length
+
+    @property
     def blocks_each(self) -> int:
         """The blocks of the longest response."""
         return -(-self.length // self.block)

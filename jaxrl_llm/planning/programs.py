@@ -23,14 +23,14 @@ from jaxrl_llm.rollouts import replaying
 from jaxrl_llm.rollouts.compiler import RunCompiler
 from jaxrl_llm.run.dry_run import as_if_graded
 from jaxrl_llm.run.progress import Progress
-from jaxrl_llm.sampling.room import Limits, Loops, reserved
-from jaxrl_llm.step import carry, learner, update
+from jaxrl_llm.sampling.room import Loops
+from jaxrl_llm.step import carry, learner, responding, update
 from jaxrl_llm.step.distributions import Distributions
 from jaxrl_llm.step.experience import Experience
 from jaxrl_llm.step.requests import blank
 from jaxrl_llm.step.setup import Setup
 from jaxrl_llm.step.sizes import Sizes, ceil_div
-from jaxrl_llm.step.state import initial
+from jaxrl_llm.step.state import State, initial
 from jaxrl_llm.tasks import columns
 from jaxrl_llm.text.tokenizer import Tokenizer
 
@@ -220,18 +220,14 @@ class Step:
 
     def loops(self, sizes: Sizes) -> Loops:
         """The sizes of the sampler's caches and loops on one device."""
-        policy, needs, shards = self.policy, self.setup.needs, sizes.data_shards
-        at_once = sizes.sample_batch or carry.groups_at_once(self.setup)
-        slots = ceil_div(at_once * needs.responses, shards)
-        lengths = policy.longest_prompt - 1, slots, policy.max_new_tokens
-        each = ceil_div(carry.groups_under_way(self.setup), shards)
-        return Loops.of(
-            *(reserved(each, *lengths, needs.responses), each, policy.config),
-            Limits.of(sizes.platform, policy.config),
-            stops=bool(policy.stop_ids),
-            narrow=policy.shapes == "fitted",
-            drafted=not self.method.carry,
-        )
+        prompts, found = self._prompts(carry.groups_under_way(self.setup)), []
+
+        def ask(setup: Setup, state: State) -> None:
+            with running.tracing(setup.policy, sizes.mesh, sizes.platform):
+                found.append(responding.sampler(setup, state, prompts, state.step).loops)
+
+        jax.eval_shape(ask, self.setup.replace(sizes=sizes), self.state)
+        return found[0]
 
     def traced(self, sizes: Sizes, make: MakeCompiler = RunCompiler) -> Iterator[tuple[str, Any]]:
         """The sampler and then each stage, by name, traced as a run or a sweep would trace them."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl_llm.models.cache import Room
 from jaxrl_llm.sampling import prefill
+from jaxrl_llm.step import carry
 
 _ROUNDS = 4  # that are averaged, with carrying over
 
@@ -202,9 +203,8 @@ def carried_schedule(
     for number in range(settled + _ROUNDS):
         if number == settled:
             since, devices.prefills, devices.rereads = devices.now, 0, 0
-        left = rule.max_staleness - number + np.array([first for *_, first in window])
-        too_many = (np.arange(len(window)) + 1 - left * rule.wanted).max()
-        due = window[: np.clip(too_many, 0, rule.wanted)]
+        ages = number - np.array([first for *_, first in window])
+        due = window[: carry.due(ages, rule.wanted, rule.max_staleness).sum()]
 
         def is_enough(due: list[Any] = due, ended: int = (number + 1) * rule.wanted) -> bool:
             has_enough = sum(device.ended for device in devices.each) >= ended

@@ -102,6 +102,7 @@ class Sampler:
             row.
         packs_begun: Read the tokens that are given to `start` in packed rows, like prompts, and not
             one at each decoding step.
+        drafted: Whether idle rows may check drafts.
         is_enough: For carrying over. Sampling stops once this function of `ended_groups` is true,
             and leaves the other groups unfinished.
     """
@@ -123,6 +124,7 @@ class Sampler:
     pause: bool = False
     turn_length: int | None = None
     packs_begun: bool = False
+    drafted: bool = True
     is_enough: Callable[[Array], Array] | None = None
 
     def run(self) -> SamplerState:
@@ -185,7 +187,7 @@ class Sampler:
         prompts = jax.tree.map(self._by_device, prefill.SplitPrompts.of(self.prompts))
         keys = self._by_response(self._response_keys())
         kept, now = now.unstacked, now._replace(unstacked=None)
-        weights, widths = kept or self.unstacked(), self._loops.widths
+        weights, widths = kept or self.unstacked(), self.loops.widths
 
         def reads(now: SamplerState) -> Array:
             # Read prompts only when a slot is waiting for one. Which prompts share a packed row,
@@ -270,7 +272,7 @@ class Sampler:
 
     def _loop_for(self, now: SamplerState, prompts: prefill.SplitPrompts, running: Array) -> Array:
         """Which copy of the decoding loop is to take the next step."""
-        widths = self._loops.widths
+        widths = self.loops.widths
         if widths[-1] <= widths[0]:
             return (running <= jnp.array(widths[1:], jnp.int32)).sum()
         gain = partial(drafts.expected_gain, least=self.limits.least_chance)
@@ -295,7 +297,6 @@ class Sampler:
 
     def _read_begun(self, prompts: prefill.SplitPrompts, now: SamplerState) -> SamplerState:
         """Run one packed row of begun responses, and cache each in its slot."""
-        longest = self._room.prompt_length + self.length
         length = prefill.begun_length(self._room, self.limits.prefill_tokens)
         pack = partial(prefill.next_begun, is_wanted=self._is_short(now), length=length)
         mine, row = layout.by_prompt(jax.vmap(pack)(now.slots, prompts))
@@ -303,7 +304,7 @@ class Sampler:
         def restore(kind: Cache, memory: Any, read: Any, row: prefill.BegunRow) -> Any:
             return kind.restore(memory, read, row.places, self._room)
 
-        caches = self._read(now.caches, row, longest, restore)
+        caches = self._read(now.caches, row, self._room.longest, restore)
         return now._replace(slots=mine, caches=caches)
 
     def _read(
@@ -433,10 +434,11 @@ class Sampler:
     @property
     def _room(self) -> Room:
         """The sizes of one device's caches."""
-        return self._loops.room
+        return self.loops.room
 
     @functools.cached_property
-    def _loops(self) -> Loops:
+    def loops(self) -> Loops:
+        """The sizes of one device's caches and decoding loops."""
         width, count = self.prompts.tokens.shape[1] - 1, -(-self.slots // self._devices)
         room = reserved(self._prompts_each, width, count, self.length, self.group)
         if self.pause:
@@ -446,8 +448,7 @@ class Sampler:
             stops=bool(self.stop_ids or self.matcher),
             narrow=self.narrow,
             sparse=self.sparse,
-            # Drafts would let a sweep's other lanes change which groups end first.
-            drafted=self.is_enough is None,
+            drafted=self.drafted,
         )
 
     @property

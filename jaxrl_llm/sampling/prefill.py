@@ -112,7 +112,7 @@ class BegunRow(NamedTuple):
 
 def begun_length(room: Room, usual: int) -> int:
     """The tokens in a packed row of begun responses, which has room for the longest."""
-    return max(room.prompt_length + room.length, usual)
+    return max(room.longest, usual)
 
 
 def next_begun(

@@ -13,7 +13,7 @@ so with one slot and a limit of 1,024 tokens, drafts begin at about 1B weights.
 from typing import NamedTuple
 
 from jaxrl_llm.models import Config, costs
-from jaxrl_llm.models.architecture import DeltaLayer, Kind
+from jaxrl_llm.models.architecture import DeltaLayer, Kind, window_in_effect
 from jaxrl_llm.models.cache import Room
 from jaxrl_llm.models.config import layer_kinds
 from jaxrl_llm.sampling import drafts
@@ -137,9 +137,7 @@ def _pooled(room: Room, prompts: int, config: Config, limits: Limits) -> Room:
 
 def _keeps_all(kind: Kind, room: Room) -> bool:
     """Whether a layer's cache has every position of a response, and not a ring or a state."""
-    if isinstance(kind, DeltaLayer):
-        return False
-    return kind.window is None or kind.window >= room.prompt_length + room.length
+    return not isinstance(kind, DeltaLayer) and not window_in_effect(kind.window, room.longest)
 
 
 def _can_draft(room: Room, config: Config) -> bool:

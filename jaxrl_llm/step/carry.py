@@ -33,6 +33,17 @@ def max_staleness(method: Method) -> int:
     return method.max_staleness or 4 + ceil_div(2 * method.carry, method.prompts)
 
 
+def due(age: np.ndarray, wanted: int, most_rounds: int) -> np.ndarray:
+    """Which groups must end in this round, given how often each was carried over, oldest first.
+
+    Each later round takes P = `wanted` groups. So a group with S rounds left can have S P - 1 older
+    ones stay with it, and any more of them are due now.
+    """
+    rank = np.arange(age.shape[-1])
+    too_many = rank + 1 - (most_rounds - age.astype(np.int64)) * wanted
+    return np.asarray(rank < np.minimum(too_many.max(-1, keepdims=True), wanted))
+
+
 def keeps_cache(method: Method, sizes: Sizes) -> bool:
     """An accelerator reads tokens much faster than it draws them, and has less memory to spare."""
     usual = sizes.platform == "cpu"
@@ -137,15 +148,10 @@ class Lineup:
         return self._in_groups_of(self.setup.needs.responses, self._by_place(begun))
 
     def window(self) -> Window:
-        """What the sampler is to do in this round.
-
-        Each later round takes P groups. So a group with S rounds left can have S P - 1 older ones
-        stay with it, and any more of them are due now.
-        """
+        """What the sampler is to do in this round."""
         method, age = self.setup.method, self.age
         rank = np.broadcast_to(np.arange(age.shape[-1], dtype=np.int32), age.shape)
-        too_many = rank + 1 - (max_staleness(method) - np.int64(age)) * method.prompts
-        is_due = rank < np.minimum(too_many.max(-1, keepdims=True), method.prompts)
+        is_due = due(age, method.prompts, max_staleness(method))
         arrays: dict[str, Any] = {"is_new": rank >= method.carry, "rank": rank, "is_due": is_due}
         return Window(**self._by_place(arrays), wanted=method.prompts)
 

@@ -86,8 +86,10 @@ def sampler(
     slots = groups and groups * setup.needs.responses
     made = running.sampler(policy, prompts, key, responses, greedy, slots, setup.sizes.platform)
     sparse, has_prefixes = (call.is_sparse, call.has_prefixes) if call else (False, False)
+    # With carrying over, drafts would let a sweep's other lanes change which groups end first.
+    drafted = not setup.method.carry
     return dataclasses.replace(
-        made, keep_top=setup.top_kept, sparse=sparse, packs_begun=has_prefixes
+        made, keep_top=setup.top_kept, sparse=sparse, packs_begun=has_prefixes, drafted=drafted
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from jax import Array
 
 from jaxrl_llm.models import blockwise, grouped, layout
-from jaxrl_llm.models.architecture import DeltaLayer, Kind
+from jaxrl_llm.models.architecture import DeltaLayer, Kind, window_in_effect
 from jaxrl_llm.models.cache import AttentionCache, Cache, Room
 from jaxrl_llm.models.config import Config, layer_kinds
 from jaxrl_llm.models.delta_cache import DeltaCache
@@ -65,8 +65,7 @@ def _size_class(use: Use) -> tuple[Any, ...]:
     if isinstance(use, Packed):
         return use._replace(longest=use.longest.bit_length())
     if isinstance(use, Decoding):
-        longest = use.room.prompt_length + use.room.length
-        return use.config, use.window, use.room.slots.bit_length(), longest.bit_length()
+        return use.config, use.window, use.room.slots.bit_length(), use.room.longest.bit_length()
     return use
 
 
@@ -83,15 +82,11 @@ def _chosen(kernels: Attention, use: Use) -> Kernel | None:
     return first_that_works(platform, on_one_device, chip)
 
 
-def _in_effect(window: int | None, longest: int) -> int | None:
-    return window if window is not None and window < longest else None
-
-
 def packed_attention(
     kernels: Attention, config: Config, longest: int, window: int | None = None
 ) -> Callable[[Array, Array, Array, Segments], Array]:
     """The attention function for packed rows in which no text has more than `longest` tokens."""
-    use = Packed(config, longest, _in_effect(window, longest))
+    use = Packed(config, longest, window_in_effect(window, longest))
     kernel = _chosen(kernels, use)
     if kernel is None:
         return functools.partial(blockwise.attention, window=use.window)
@@ -104,7 +99,7 @@ def caches(kernels: Attention, config: Config, dtype: Any, room: Room) -> list[C
     def cache(kind: Kind) -> Cache:
         if isinstance(kind, DeltaLayer):
             return DeltaCache(kind, dtype)
-        use = Decoding(config, room, _in_effect(kind.window, room.prompt_length + room.length))
+        use = Decoding(config, room, window_in_effect(kind.window, room.longest))
         kernel = _chosen(kernels, use)
         return kernel.make(use, dtype) if kernel else AttentionCache(config, dtype, use.window)
 

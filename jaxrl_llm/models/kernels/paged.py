@@ -123,7 +123,7 @@ class PagedCache(abc.ABC):
         return with_rows(rows, flat.ravel(), new).reshape(pool.shape)
 
     def pool(self, room: Room) -> Pool:
-        ring = self.window or room.prompt_length + room.length
+        ring = self.window or room.longest
         per_entry = -(-min(room.prompt_length, ring) // self.page)
         # A response may begin anywhere in a page, and a ring's last page may be short.
         spanned = self.page - 1 + room.length + (-ring % self.page if self.window else 0)
