@@ -14,8 +14,8 @@ from .errors import InputError as InputError
 from .errors import Outage as Outage
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
+from .evaluation.completions import evaluate_completions as evaluate_completions
 from .evaluation.evaluate import evaluate as evaluate
-from .evaluation.evaluate import evaluate_completions as evaluate_completions
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.runs import Runs as Runs
 from .exact.gradient import ExactGradient as ExactGradient

@@ -1,6 +1,7 @@
 """Start JAX on one host or several, from Python as from the command."""
 
-import jax
+import os
+import sys
 
 from jaxrl_llm import hosts, notes, settings
 from jaxrl_llm.errors import InputError, Outage
@@ -59,6 +60,11 @@ def prepare_cache() -> None:
     Only the first host writes it. If that one alone found a program there, GPUs would hang: the
     others would wait for it to tune their kernels with them.
     """
+    is_in_bucket = isinstance(at(os.environ.get("JAX_COMPILATION_CACHE_DIR", "")), BucketPath)
+    if "jax" not in sys.modules and not is_in_bucket:
+        return  # a lone host's own folder needs nothing, and the command may never need JAX
+    import jax
+
     place = jax.config.values["jax_compilation_cache_dir"]
     folder = at(place) if place and jax.config.values["jax_enable_compilation_cache"] else None
     if isinstance(folder, BucketPath):

@@ -173,11 +173,11 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
 
     def _usual_rewards(self, rows: Sequence[Mapping[str, Any]]) -> list[Any]:
         from jaxrl_llm import rewards
-        from jaxrl_llm.evaluation import evaluate
+        from jaxrl_llm.evaluation import scoring
 
         if any("answer" in row for row in rows):
             return [rewards.math]
-        return [] if self.env or self.tools else [evaluate.ungraded]
+        return [] if self.env or self.tools else [scoring.ungraded]
 
     def _task(self, asked: dict[str, Any]) -> "TextTask":
         from jaxrl_llm import rewards, tasks
@@ -229,7 +229,7 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
         from jaxrl_llm import hosts, policies
         from jaxrl_llm.cli import values
         from jaxrl_llm.cli.named_models import shapes_of
-        from jaxrl_llm.evaluation import evaluate
+        from jaxrl_llm.evaluation import evaluate, scoring
         from jaxrl_llm.jobs import meshes
 
         mesh = values.mesh(self.mesh)
@@ -238,7 +238,7 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
             lambda: shapes_of(str(self.model), options), task, self.batch
         )
         check_model(task, str(self.model))
-        if not judge and all(x is evaluate.ungraded for x in task.rewards):
+        if not judge and all(x is scoring.ungraded for x in task.rewards):
             notes.say(
                 "The responses will be saved with no score. For one, give --reward or --baseline."
             )
@@ -252,7 +252,7 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
 
     def _of_completions(self, out: str) -> "Evaluation":
         from jaxrl_llm import data
-        from jaxrl_llm.evaluation.evaluate import evaluate_completions
+        from jaxrl_llm.evaluation.completions import evaluate_completions
 
         self._require_judged()
         for name in self._typed(_GENERATING):
@@ -287,10 +287,10 @@ class Eval(Grading, DataFlags, Generation, Prompting, Episodes, Launch):
             self.judge or not self.baseline, "--baseline needs --judge, to compare the outputs."
         )
         from jaxrl_llm import hosts
-        from jaxrl_llm.evaluation import evaluate, results
+        from jaxrl_llm.evaluation import results, scoring
         from jaxrl_llm.hosts import stopping
 
-        evaluate.check(self.samples, self.batch, self.seed)
+        scoring.check(self.samples, self.batch, self.seed)
         out = hosts.first(self.out or f"evals/{datetime.datetime.now():%Y%m%d-%H%M%S}")
         with hosts.together():
             results.require_free(out)

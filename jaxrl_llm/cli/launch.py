@@ -45,12 +45,14 @@ def prepare_cache() -> None:
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     """Say in plain words that a device ran out of memory, or that a host was lost."""
-    import jax
-
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, InputError):
+    except InputError:
+        raise
+    except Exception as error:
+        import jax
+
+        if not isinstance(error, jax.errors.JaxRuntimeError | ValueError):
             raise
         cause = f"{str(error).splitlines()[0]:.300}" if str(error) else ""
         if "RESOURCE_EXHAUSTED" in cause:

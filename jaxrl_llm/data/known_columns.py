@@ -25,6 +25,11 @@ _FOR_GRADING = frozenset(
 )
 
 
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    """Every column that some row has, apart from the prompt."""
+    return list(dict.fromkeys(name for row in rows for name in row if name != "prompt"))
+
+
 @functools.lru_cache(maxsize=256)
 def _for_the_template(names: tuple[str, ...]) -> list[str]:
     return [x for x in names if fold(str(x)) in (*_SWITCHES, "chat_template_kwargs", "tools")]

@@ -21,9 +21,17 @@ from jaxrl_llm.rewards.grading import Grader
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.sampling.engine import Engine, Place
 from jaxrl_llm.tasks.encoded import Encoded
+from jaxrl_llm.tasks.environments import seed_of
 
 LONG_PROMPT = 1024  # tokens
 Rows: TypeAlias = list[dict[str, Any]]
+
+
+def _seeds_of(data: Encoded, ids: np.ndarray) -> np.ndarray:
+    """A held-out row has the same seed in every evaluation, and for every model."""
+    rows = [data.rows[i] for i in ids.flat]
+    seeds = [seed_of(row, *str(row["_row"]).encode()) for row in rows]
+    return np.reshape(seeds, ids.shape)
 
 
 @dataclasses.dataclass
@@ -48,7 +56,9 @@ class Answering:
     greedy: Callable[[Prompts], Rollout] | None = None
 
     def __post_init__(self) -> None:
-        names, self._endings = problems.of_rows(self.data)
+        data = self.data
+        seeds = _seeds_of(data, np.arange(data.size)).tolist() if data.task.environment else None
+        names, self._endings = problems.of_rows(data.rows, seeds)
         self.problem_ids = [name + end for name, end in zip(names, self._endings, strict=True)]
 
     def answer(self, name: str, plan: Sequence[Request], number: int) -> list[Rows]:
@@ -93,7 +103,7 @@ class Answering:
         self.engine.check()
         data, ids = self.data, np.broadcast_to(request.ids, (*self.lanes, request.ids.shape[-1]))
         draw = RequestDraw.of(data.policy, request, self.keyed, np.full(self.lanes, call))
-        prompts, seeds = data.prompts(ids, self.width), partial(problems.seeds_of, data)
+        prompts, seeds = data.prompts(ids, self.width), partial(_seeds_of, data)
         if request.greedy and self.greedy:
             return Sampled(self.greedy(prompts), {}, {})
         return player.respond(self.engine, name, draw, data, prompts, seeds)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy
+import scipy  # `special.stdtrit` is Student's quantile, and `scipy.stats` is slow to import
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -19,13 +19,13 @@ class Estimate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        half = self.error * float(scipy.stats.t.ppf(0.975, self.freedom))
+        half = self.error * float(scipy.special.stdtrit(self.freedom, 0.975))
         return self.mean - half, self.mean + half
 
     @property
     def detectable(self) -> float:
         """The true mean for which the interval would exclude zero four times in five."""
-        return self.error * float(scipy.stats.t.ppf([0.975, 0.8], self.freedom).sum())
+        return self.error * float(scipy.special.stdtrit(self.freedom, [0.975, 0.8]).sum())
 
 
 def wilson(shares: np.ndarray) -> tuple[float, float]:

@@ -10,13 +10,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxrl_llm.data.conversations import problem_id
 from jaxrl_llm.evaluation.scores import Row
 from jaxrl_llm.rewards.calling import BOOKKEEPING
-from jaxrl_llm.tasks.encoded import Encoded
-from jaxrl_llm.tasks.environments import seed_of
 
 # Columns of a file of completions. Any other may differ between the samples of one problem.
 IDS = ("problem_id", "question_id", "uid", "id")
@@ -33,26 +29,21 @@ def _endings(names: Sequence[str], contents: Sequence[Any]) -> list[str]:
     ]
 
 
-def seeds_of(data: Encoded, ids: np.ndarray) -> np.ndarray:
-    """A held-out row has the same seed in every evaluation, and for every model."""
-    rows = [data.rows[i] for i in ids.flat]
-    seeds = [seed_of(row, *str(row["_row"]).encode()) for row in rows]
-    return np.reshape(seeds, ids.shape)
-
-
 def with_seed(prompt: Any, seed: int) -> str:
     """The name of an environment's problem, whose text alone does not say what it is."""
     return problem_id([*prompt, {"content": seed}])
 
 
-def of_rows(data: Encoded) -> tuple[list[str], list[str]]:
-    """The name that each row's prompt gives it, and the ending that sets it apart from others."""
-    if data.task.environment:
-        seeds = seeds_of(data, np.arange(data.size)).tolist()
-        names = [with_seed(x["prompt"], seed) for x, seed in zip(data.rows, seeds, strict=True)]
+def of_rows(rows: Sequence[Row], seeds: Sequence[int] | None) -> tuple[list[str], list[str]]:
+    """The name that each row's prompt gives it, and the ending that sets it apart from others.
+
+    The rows of an environment come with their `seeds`.
+    """
+    if seeds is None:
+        names = [problem_id(row["prompt"]) for row in rows]
     else:
-        names = [problem_id(row["prompt"]) for row in data.rows]
-    contents = [{k: x for k, x in row.items() if k not in BOOKKEEPING} for row in data.rows]
+        names = [with_seed(row["prompt"], seed) for row, seed in zip(rows, seeds, strict=True)]
+    contents = [{k: x for k, x in row.items() if k not in BOOKKEEPING} for row in rows]
     return names, _endings(names, contents)
 
 

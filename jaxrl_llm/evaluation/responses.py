@@ -1,21 +1,24 @@
-"""A model's responses to every problem as rows, and those rows graded."""
+"""Grade the responses to an evaluation's problems, which are rows."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxrl_llm import hosts
 from jaxrl_llm.data.conversations import problem_id
+from jaxrl_llm.data.known_columns import columns_of
 from jaxrl_llm.evaluation.scores import Row
 from jaxrl_llm.rewards import calling, maths
 from jaxrl_llm.rewards.final_answers import text_of
 from jaxrl_llm.rewards.grading import Completion, Grader, arguments
-from jaxrl_llm.rollout import Rollout
-from jaxrl_llm.tasks.encoded import Encoded
-from jaxrl_llm.tasks.text import columns_of
-from jaxrl_llm.text.tokenizer import OPEN, written_tag
+from jaxrl_llm.text.prompts import written_tag
+from jaxrl_llm.text.think_tags import OPEN
+
+if TYPE_CHECKING:
+    from jaxrl_llm.rollout import Rollout
+    from jaxrl_llm.tasks.encoded import Encoded
 
 GRADES = ("reward", "rewards", "monitors", "correct", "extracted", "win")
 SCORES = "_scores"
@@ -30,7 +33,7 @@ def set_aside(row: Row, names: Sequence[str]) -> dict[str, Any]:
 
 
 def rows_of(
-    data: Encoded, rollout: Rollout, greedy: bool, answers_only: bool = False
+    data: "Encoded", rollout: "Rollout", greedy: bool, answers_only: bool = False
 ) -> list[dict[str, Any]]:
     """A row for each response, with the columns of its problem."""
     columns, rows = arguments(data.completions(rollout)), []
@@ -71,7 +74,7 @@ def _on_all_hosts(
 
     A host with no share repeats a row, since a reward model on the mesh needs them all.
     """
-    mine = [rows[i] for i in hosts.share(np.arange(len(rows))).tolist()]
+    mine = [rows[i] for i in hosts.own_places(len(rows)).tolist()]
     by_host = grader.on_each_host(lambda: function(mine or rows[:1])[: len(mine)])
     return [x for each in by_host for x in each]
 

@@ -39,7 +39,7 @@ class Rule:
 
     def multiplier(self, freedom: Any) -> Any:
         """How many standard errors an interval reaches to either side of the mean."""
-        return scipy.stats.t.isf(_MISS_AT_ONE_LOOK / math.comb(self.methods, 2) / 2, freedom)
+        return -scipy.special.stdtrit(freedom, _MISS_AT_ONE_LOOK / math.comb(self.methods, 2) / 2)
 
     def interval(self, mean: Any, error: Any, freedom: Any) -> tuple[Any, Any]:
         half = error * self.multiplier(freedom)
@@ -47,7 +47,7 @@ class Rule:
 
     def detectable(self, error: Any, freedom: Any) -> Any:
         """The true gap for which this look's interval would exclude zero four times in five."""
-        return error * (self.multiplier(freedom) + scipy.stats.t.ppf(0.8, freedom))
+        return error * (self.multiplier(freedom) + scipy.special.stdtrit(freedom, 0.8))
 
     def is_settled(self, low: Any, high: Any) -> Any:
         """Whether an interval names a winner, or lies within the margin."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
-import pandas as pd
+import numpy as np
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluation import lane_table
@@ -14,6 +14,7 @@ from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.runs import Runs, lanes_of
 from jaxrl_llm.evaluation.scores import WHOLE
 from jaxrl_llm.evaluation.sequential import Rule
+from jaxrl_llm.rewards.grading import mean_score
 from jaxrl_llm.settings import Generation, Prompting, stored
 from jaxrl_llm.storage import lane_names
 from jaxrl_llm.storage.formats import FREE_SETTINGS, read_lines, read_settings
@@ -75,8 +76,8 @@ def _run(path: AnyPath) -> Result:
     last = lines[-max(1, round(own / 10)) :]
     diverged = any(line.get("loss", 0) is None or line.get("skipped_updates") for line in lines)
     for name in ("reward", *lines[-1]):
-        values = pd.Series([line.get(name) for line in last], dtype=float)
-        scores[name] = {WHOLE: values.mean(skipna=not diverged)}
+        values = np.array([line.get(name) for line in last], float)
+        scores[name] = {WHOLE: values.mean() if diverged else mean_score(values, 0)[()]}
     same = {key: value for key, value in settings.items() if key not in {*_FREE, "fork"}}
     return Result(str(path), settings["seed"], scores, same, training=_training(settings))
 

@@ -2,18 +2,20 @@
 
 Short messages go through the key-value store of `jax.distributed`. Unlike a collective on the
 devices, it compiles nothing, can wait for any length of time, and shows who is late.
+
+Hosts join through JAX, so a process that has not imported it is alone. Nothing here imports it for
+such a process, since that takes most of a second.
 """
 
 import contextlib
 import dataclasses
 import pickle
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
-from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
 
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.notes import say
@@ -43,12 +45,24 @@ class _Note(NamedTuple):
 
 
 def count() -> int:
+    if "jax" not in sys.modules:
+        return 1
+    import jax
+
     return jax.process_count()
+
+
+def _own_number() -> int:
+    if "jax" not in sys.modules:
+        return 0
+    import jax
+
+    return jax.process_index()
 
 
 def is_first() -> bool:
     """Whether this is the host that writes the logs."""
-    return jax.process_index() == 0
+    return _own_number() == 0
 
 
 def listed(numbers: Iterable[int], machines: Sequence[str]) -> str:
@@ -66,7 +80,7 @@ def _exchange(note: _Note) -> list[_Note]:
 
     store: Any = global_state.client
     _counts.exchanges += 1
-    number, me = _counts.exchanges, jax.process_index()
+    number, me = _counts.exchanges, _own_number()
     store.key_value_set_bytes(f"jaxrl_llm/{number}/{me}", pickle.dumps(note))
     start, reminders = time.monotonic(), 1
     while len(posted := store.key_value_dir_get_bytes(f"jaxrl_llm/{number}/")) < count():
@@ -109,6 +123,8 @@ def gather(value: T) -> list[T]:
     """
     if count() == 1:
         return [value]
+    from jax.experimental.multihost_utils import process_allgather
+
     message = pickle.dumps(value)
     notes = _notes(message)
     longest = max(note.length for note in notes)
@@ -121,6 +137,8 @@ def first(value: T) -> T:
     """The first host's `value`, for a choice that all must make alike. Otherwise as `gather`."""
     if count() == 1:
         return value
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
     message = pickle.dumps(value) if is_first() else b""
     note = _notes(message)[0]
     if note.length <= _SHORT:
@@ -148,9 +166,16 @@ def require_same(settings: Mapping[str, Any]) -> None:
         )
 
 
+def own_places(size: int) -> np.ndarray:
+    """The places that make up this host's part of `size` things."""
+    return np.array_split(np.arange(size), count())[_own_number()]
+
+
 def share(tree: T) -> T:
     """This host's part of the first axis of each array."""
-    part, parts = jax.process_index(), count()
+    import jax
+
+    part, parts = _own_number(), count()
     own: T = jax.tree.map(lambda x: np.array_split(x, parts)[part], tree)
     return own
 
@@ -159,6 +184,8 @@ def whole(array: Any) -> np.ndarray:
     """An array on this host, even if parts of it lie on others. All must then ask together."""
     if getattr(array, "is_fully_addressable", True):
         return np.asarray(array)
+    from jax.experimental.multihost_utils import process_allgather
+
     return np.asarray(process_allgather(array, tiled=True))
 
 

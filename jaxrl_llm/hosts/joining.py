@@ -4,9 +4,6 @@ import atexit
 import dataclasses
 import sys
 
-import jax
-from jax._src import xla_bridge
-
 from jaxrl_llm import hosts, notes
 from jaxrl_llm.errors import InputError, exit_status, require
 from jaxrl_llm.hosts import launchers
@@ -42,9 +39,17 @@ def _cluster(given: Hosts) -> Cluster | None:
     return Cluster("--coordinator", given.coordinator, given.hosts, given.host_id)
 
 
+def _has_joined() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    import jax
+
+    return jax.distributed.is_initialized()
+
+
 def is_settled() -> bool:
     """Whether this process runs alone or has joined, which the user's own code may have done."""
-    return _process.is_alone or jax.distributed.is_initialized()
+    return _process.is_alone or _has_joined()
 
 
 def others() -> RollCall | None:
@@ -54,12 +59,15 @@ def others() -> RollCall | None:
 
 def join(given: Hosts) -> None:
     """Wait for the other hosts, if there are any. This must come before JAX first computes."""
-    if jax.distributed.is_initialized():
+    if _has_joined():
         return
     cluster = _cluster(given)
     if cluster is None:
         _process.is_alone = True
         return
+    import jax
+    from jax._src import xla_bridge
+
     this = f"Host {cluster.host_id} of {cluster.hosts} ({cluster.launcher})"
     require(
         not xla_bridge.backends_are_initialized(),

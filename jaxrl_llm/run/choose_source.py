@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxrl_llm.data.known_columns import columns_of
 from jaxrl_llm.episodes.data import encoded
 from jaxrl_llm.errors import require
 from jaxrl_llm.method import Method, privileged_columns
@@ -23,7 +24,7 @@ from jaxrl_llm.tasks import DeviceTask, TextTask, columns, limits
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.given import Given
 from jaxrl_llm.tasks.privileged import Privileged, has_text
-from jaxrl_llm.tasks.text import columns_of, for_held_out, notes_for
+from jaxrl_llm.tasks.text import for_held_out, notes_for
 
 
 def with_limits(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.data.known_columns import template_options
+from jaxrl_llm.data.known_columns import columns_of, template_options
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.policies.prompts import padded
@@ -13,7 +13,7 @@ from jaxrl_llm.policies.responses import Response, unmasked
 from jaxrl_llm.rewards.grading import Completion
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks import rendering
-from jaxrl_llm.tasks.text import Row, TextTask, columns_of
+from jaxrl_llm.tasks.text import Row, TextTask
 from jaxrl_llm.text.tokenizer import OPEN, Prompt
 
 

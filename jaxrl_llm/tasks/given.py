@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.conversations import Message, Reply, is_masked
-from jaxrl_llm.data.known_columns import is_unwanted, label_column, template_options
+from jaxrl_llm.data.known_columns import columns_of, is_unwanted, label_column, template_options
 from jaxrl_llm.errors import require
 from jaxrl_llm.policies import Policy
 from jaxrl_llm.policies.prompts import bucket
 from jaxrl_llm.rollout import Rollout
 from jaxrl_llm.tasks import rendering
 from jaxrl_llm.tasks.encoded import Encoded
-from jaxrl_llm.tasks.text import Row, TextTask, columns_of
+from jaxrl_llm.tasks.text import Row, TextTask
 from jaxrl_llm.text import think_tags, turns
-from jaxrl_llm.text.tokenizer import Piece, is_prefilled
+from jaxrl_llm.text.prompts import is_prefilled
+from jaxrl_llm.text.tokenizer import Piece
 
 _EARLIER = "_earlier"  # a row's entry for the messages between its prompt and its last reply
 

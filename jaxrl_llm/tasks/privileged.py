@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.data.cells import printable
-from jaxrl_llm.data.known_columns import template_options
+from jaxrl_llm.data.known_columns import columns_of, template_options
 from jaxrl_llm.errors import require
 from jaxrl_llm.policies.prompts import padded
 from jaxrl_llm.policies.responses import unmasked
 from jaxrl_llm.rollout import Prompts
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.instruction import question, with_question
-from jaxrl_llm.tasks.text import columns_of
 from jaxrl_llm.text.tokenizer import Piece, Prompt
 
 

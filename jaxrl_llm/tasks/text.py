@@ -9,13 +9,22 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxrl_llm import _by_name
-from jaxrl_llm.data import conversations, known_columns, pairing, prefills, problems, source_names
+from jaxrl_llm.data import (
+    conversations,
+    known_columns,
+    pairing,
+    prefills,
+    problems,
+    rubrics,
+    source_names,
+)
 from jaxrl_llm.data.cells import fold
+from jaxrl_llm.data.known_columns import columns_of
 from jaxrl_llm.errors import InputError, require, require_counts
 from jaxrl_llm.rewards import calling, math
 from jaxrl_llm.rewards.calling import RewardFunction
 from jaxrl_llm.settings import EpisodeLimits, Prompting, defaults, stored
-from jaxrl_llm.tasks import data_weights, environments, holding_out, instruction, rubrics
+from jaxrl_llm.tasks import data_weights, environments, holding_out, instruction
 from jaxrl_llm.tasks.data_weights import Weights
 
 Row: TypeAlias = Mapping[str, Any]
@@ -351,11 +360,6 @@ def content_of(row: Row) -> dict[str, Any]:
     """What a run records of a row, which leaves out where the row came from."""
     unread = ["_row", source_names.SOURCE] + ([] if row.get(calling.RAW) else [calling.ORIGINAL])
     return {name: value for name, value in row.items() if name not in unread}
-
-
-def columns_of(rows: Sequence[Row]) -> list[str]:
-    """Every column that some row has, apart from the prompt."""
-    return list(dict.fromkeys(name for row in rows for name in row if name != "prompt"))
 
 
 def origin_of(task: TextTask) -> holding_out.RowsOrigin:

@@ -14,11 +14,11 @@ from jinja2 import TemplateError
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.text import dates, think_tags, tokenizer_files, tool_data
 from jaxrl_llm.text.endings import Endings
+from jaxrl_llm.text.prompts import Prompt as Prompt
+from jaxrl_llm.text.prompts import is_prefilled, written_tag
 from jaxrl_llm.text.think_tags import CLOSE as CLOSE
 from jaxrl_llm.text.think_tags import OPEN as OPEN
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-"""Plain text, or a conversation of `{"role": ..., "content": ...}` messages."""
 Options: TypeAlias = Mapping[str, Any] | None
 """A chat template's `tools`, and any variables of its own."""
 _ASK = {"role": "user", "content": "(user)"}
@@ -36,25 +36,6 @@ class Piece(NamedTuple):
     text: str
     raw: bool = False
     start: str | None = None
-
-
-def is_prefilled(prompt: Prompt) -> bool:
-    """Whether a conversation ends with the start of the reply. A call to a tool ends its turn."""
-    if isinstance(prompt, str):
-        return False
-    return prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
-
-
-def written_tag(prompt: Prompt) -> str | None:
-    """Whether the prompt's own text has opened the reply's trace (`OPEN`) or closed it (`CLOSE`).
-
-    It is None if the text does neither. Tags that the chat template adds are not considered.
-    """
-    if isinstance(prompt, str):
-        return OPEN if think_tags.is_left_open(prompt) else None
-    prefill = prompt[-1]["content"] if is_prefilled(prompt) else ""
-    tags = re.findall(f"{OPEN}|{CLOSE}", str(prefill))
-    return str(tags[-1]) if tags else None
 
 
 class Tokenizer:

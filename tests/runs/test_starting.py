@@ -1,6 +1,7 @@
 """What a run compiles and imports before its first step."""
 
 import dataclasses
+import json
 import math
 import subprocess
 import sys
@@ -158,3 +159,22 @@ def test_preparing_a_run_imports_nothing_slow_that_it_has_no_use_for():
         "print({'torch', 'pandas', 'xarray', 'matplotlib', 'scipy.optimize'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_grading_and_comparing_files_imports_no_jax(tmp_path):
+    rows = [{"prompt": f"{i}?", "completion": f"{i % 3}", "answer": f"{i}"} for i in range(5)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
+    commands = [
+        "data rows.jsonl",
+        "eval --completions rows.jsonl --out a",
+        "eval --completions rows.jsonl --out b",
+        "compare a b",
+    ]
+    code = (
+        "import os, sys; from jaxrl_llm.cli import main;"
+        f"os.chdir({str(tmp_path)!r}); statuses = [main(x.split()) for x in {commands}];"
+        "print(statuses, {'jax', 'transformers', 'pandas', 'scipy.stats'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "60.0%" in printed
+    assert printed.endswith("[0, 0, 0, 0] set()\n")
