@@ -100,7 +100,7 @@ class Data(DataFlags, Prompting):
         rows = task.rows
         prompts = [rendering.piece(task, x, tokenizer, rendering.thinks(x, thinking)) for x in rows]
         fits = [len(ids) <= limit for ids in rendering.encode(rows, prompts, tokenizer)]
-        found = rendering.notes(task, table.rows, tokenizer, thinking)
+        found = rendering.notes(task, table.rows, prompts, tokenizer, thinking)
         found += rendering.response_notes(task, table.rows, tokenizer)
         return table.keep(fits, f"a prompt too long for {limit} tokens"), found
 

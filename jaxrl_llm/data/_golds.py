@@ -1,15 +1,18 @@
 """The gold answer as text, however a data set stores it."""
 
+import functools
 import json
 from decimal import Decimal
 from typing import Any
 
 from jaxrl_llm.rewards.final_answers import marked_gold
 
+_marked_gold = functools.lru_cache(maxsize=16)(marked_gold)  # one row is asked several times
+
 
 def marked(text: Any) -> str | None:
     """The answer in a worked solution's last box, tags or closing label. None if it has none."""
-    return marked_gold(text) if isinstance(text, str) else None
+    return _marked_gold(text) if isinstance(text, str) else None
 
 
 def gold(value: Any) -> str:

@@ -8,7 +8,7 @@ from jaxrl_llm.data.conversations import as_messages
 from jaxrl_llm.episodes.resources import EpisodeResources
 from jaxrl_llm.errors import InputError, require
 from jaxrl_llm.policies import LanguageModel, Policy, running
-from jaxrl_llm.tasks import environments
+from jaxrl_llm.tasks import environments, rendering
 from jaxrl_llm.tasks.encoded import Encoded
 from jaxrl_llm.tasks.text import Row, TextTask
 from jaxrl_llm.text import tool_calls
@@ -78,7 +78,7 @@ class EpisodeData(Encoded):
         if environment is None:
             return self.tokens[id]
         row = {**self.rows[id % self.size], "prompt": environment.prompt}
-        (ids,) = self._encode([row], [self.thinks_in(id)])
+        (ids,) = rendering.encode([row], [self._piece(row, self.thinks_in(id))], self.tokenizer)
         require(
             len(ids) <= self.limit,
             f"With the environment's text, the prompt of row {row['_row']} has {len(ids)} tokens, "

@@ -14,7 +14,7 @@ from jaxrl_llm.rewards.grading import Completion
 from jaxrl_llm.rollout import Prompts, Rollout
 from jaxrl_llm.tasks import rendering
 from jaxrl_llm.tasks.text import Row, TextTask
-from jaxrl_llm.text.tokenizer import OPEN, Prompt
+from jaxrl_llm.text.tokenizer import OPEN, Piece, Prompt
 
 
 class Encoded:
@@ -43,10 +43,12 @@ class Encoded:
         plain = isinstance(self.sent(rows[0]), str)
         self.has_traces = self.tokenizer.writes_traces and not plain
         self._must_think = empty_traces
-        encoded = [self._encode(rows, [empty_traces or self.thinks(row) for row in rows])]
+        pieces = [self._piece(row, empty_traces or self.thinks(row)) for row in rows]
+        encoded = [rendering.encode(rows, pieces, self.tokenizer)]
         if empty_traces:
             self.require_traces()
-            encoded.append(self._encode(rows, [False] * len(rows)))
+            closed = [self._piece(row, False) for row in rows]
+            encoded.append(rendering.encode(rows, closed, self.tokenizer))
         lengths = np.max([[len(x) for x in each] for each in encoded], 0)
         fitting = np.flatnonzero(lengths <= self.limit).tolist()
         require(
@@ -58,7 +60,7 @@ class Encoded:
         self.tokens = [each[i] for each in encoded for i in fitting]
         self._columns = columns_of(rows)
         self.dropped, self.longest = len(rows) - len(fitting), max(map(len, self.tokens))
-        self.notes = rendering.notes(task, rows, self.tokenizer, policy.thinking)
+        self.notes = rendering.notes(task, rows, pieces, self.tokenizer, policy.thinking)
         if self.dropped:
             self.notes.append(
                 f"Dropped {self.dropped} of {total or len(rows)} prompts for being longer than "
@@ -94,12 +96,8 @@ class Encoded:
         """Whether the reply to the row must have a trace or must not, or None if that is open."""
         return thinking if self._must_think else None
 
-    def _encode(self, rows: Sequence[Row], thinking: Sequence[bool]) -> list[np.ndarray]:
-        pieces = [
-            rendering.piece(self.task, row, self.tokenizer, thinks, self.traced(row, thinks))
-            for row, thinks in zip(rows, thinking, strict=True)
-        ]
-        return rendering.encode(rows, pieces, self.tokenizer)
+    def _piece(self, row: Row, thinking: bool) -> Piece:
+        return rendering.piece(self.task, row, self.tokenizer, thinking, self.traced(row, thinking))
 
     def require_traces(self) -> None:
         require(

@@ -66,9 +66,11 @@ class Given(Encoded):
         require(wanted, "Every response is labelled false, which leaves none to imitate.")
         if task.all_turns:
             wanted = [_from_first_reply(row) for row in wanted]
+        self._starts: dict[int, str] = {}  # each rendered prompt, by its row's `id`
         super().__init__(task, wanted, policy, total=len(rows))
         limit, self._must_think = policy.max_new_tokens, True  # where `thinks` says so
         encoded = [*self._responses_of(self.rows)]
+        self._starts.clear()
         written = [i for i, x in enumerate(encoded) if x]
         require(written, f"Every response has {rendering.UNWRITTEN}. Use a model such as Qwen3.")
         room = [min(limit, self.policy.config.context - len(x)) for x in self.tokens]
@@ -98,6 +100,11 @@ class Given(Encoded):
         uncut = [max(map(len, encoded[i])) for i in usable]
         self.lengths = np.column_stack([[len(x) for x in self.tokens], uncut])
         self._finished = np.array([[len(x) <= room[i] for x in encoded[i]] for i in usable])
+
+    def _piece(self, row: Row, thinking: bool) -> Piece:
+        piece = super()._piece(row, thinking)
+        self._starts[id(row)] = piece.text
+        return piece
 
     def _replies(self, row: Row) -> list[str]:
         """The texts of the row's replies, in order: any earlier ones, and then each side."""
@@ -160,7 +167,7 @@ class Given(Encoded):
         tokenizer, prompt, options = self.tokenizer, self.sent(row), template_options(row)
         thinking = self.thinks(row)
         has_room = self.traced(row, thinking)
-        start = tokenizer.text(prompt, thinking, options, has_room)
+        start = self._starts[id(row)]
         asked = [] if isinstance(prompt, str) else list(prompt)
         whole = tokenizer.demands.with_ids([*asked, *messages])
         found, heard = list[_Turn](), len(asked)
@@ -190,14 +197,19 @@ class Given(Encoded):
 
         `each_ids` gives the turns' own ids. What lies between them is added as in an episode.
         """
-        ids, trained, reply = list[int](), list[bool](), list[int]()
+        ids, trained, reply = list[int](), list[slice](), list[int]()
         for number, turn in enumerate(response):
             header = turn.piece.start or ""
             between = turns.ids_between(self.tokenizer, reply, header) if number else []
             reply = next(each_ids)
             ids += between + reply
-            trained += [False] * len(between) + [turn.is_trained] * len(reply)
-        return np.array([ids, trained], np.int32).T
+            if turn.is_trained:
+                trained.append(slice(len(ids) - len(reply), len(ids)))
+        tokens = np.zeros((len(ids), 2), np.int32)
+        tokens[:, 0] = ids
+        for part in trained:
+            tokens[part, 1] = 1
+        return tokens
 
     def rollout(self, ids: np.ndarray, widest: bool = False) -> Rollout:
         """Build a rollout from the rows `ids`. The chosen response has reward 1, any other 0.

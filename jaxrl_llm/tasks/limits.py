@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxrl_llm.data.known_columns import RESPONSES
+from jaxrl_llm.data.pairing import SIDES
 from jaxrl_llm.errors import InputError
 from jaxrl_llm.policies import LanguageModel, Policy
 from jaxrl_llm.policies.limits import Unset
@@ -21,6 +23,11 @@ _EXAMPLES = ("solution", "answer", "reference", "completion", "chosen")  # of a 
 _SPARE = 1.5  # a model may need so many times the tokens of the longest example
 _FEWEST = 256  # a prompt that leaves less room than this is dropped, and shortens no response
 _AT_ONCE, _AROUND = 64, 32
+_JOINS = 32  # ample for the tokens that a text gains where it meets a header, a tag and an ending
+
+
+def _bytes(value: Any) -> int:
+    return len(str(value).encode(errors="replace"))
 
 
 def _longest(
@@ -35,7 +42,7 @@ def _longest(
     template adds to each item is less than the tokens of the shortest. If no item has more than
     `harmless` tokens, the result may be any item's.
     """
-    sizes = np.array([len(str(text(x)).encode(errors="replace")) for x in items])
+    sizes = np.array([_bytes(text(x)) for x in items])
     order, most = np.argsort(-sizes, kind="stable"), 0
     added = tokens([items[order[-1]]]) if len(items) > _AT_ONCE else 0
     for start in range(0, len(items), _AT_ONCE):
@@ -101,8 +108,20 @@ def _for_sampling(policy: LanguageModel, task: TextTask, context: int, privilege
 
 
 def _in_responses(row: Row, all_turns: bool) -> list[Any]:
-    """The cells that a row's given responses are written from."""
-    return [x for name, x in row.items() if name != ORIGINAL and (all_turns or name != "prompt")]
+    """The cells that the longest of a row's given responses may be written from."""
+    others = {ORIGINAL} if all_turns else {ORIGINAL, "prompt"}
+    others.add(min(SIDES, key=lambda side: _bytes(row.get(side) or "")))
+    return [x for name, x in row.items() if name not in others]
+
+
+def _may_exceed(limit: int, rows: Sequence[Row], tokenizer: Tokenizer) -> list[Row]:
+    """The rows with tool calls, or with a response whose bare text has over `limit` tokens."""
+    texts = [(i, row.get(name)) for i, row in enumerate(rows) for name in RESPONSES]
+    long = [(i, x) for i, x in texts if isinstance(x, str) and _bytes(x) > limit]
+    each_ids = tokenizer.each_ids(Piece(text) for _, text in long)
+    found = {i for (i, _), ids in zip(long, each_ids, strict=True) if len(ids) > limit}
+    calls = [f"{name}_tool_calls" for name in RESPONSES]
+    return [row for i, row in enumerate(rows) if i in found or any(map(row.get, calls))]
 
 
 def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool) -> dict[str, int]:
@@ -115,12 +134,19 @@ def _for_given(policy: LanguageModel, task: TextTask, context: int, paired: bool
     added = tokenizer.endings.of_turn + (tokenizer.empty_trace if tokenizer.writes_traces else "")
 
     def most(own: TextTask, rows: Sequence[Row]) -> int:
+        so_far = 0
+
         def tokens(part: Sequence[Row]) -> int:
+            nonlocal so_far
             try:
+                # It is far quicker to count a bare text than to render its row.
+                if not own.all_turns and (limit := so_far - _bytes(added) - _JOINS) > 0:
+                    part = _may_exceed(limit, part, tokenizer)
                 prompts, responses = Given(own, part, widest, paired).lengths.T
             except InputError:  # None of these is usable. If no row is, training says why.
-                return 0
-            return int(np.minimum(responses, context - prompts).max())
+                return so_far
+            so_far = max(so_far, int(np.minimum(responses, context - prompts).max()))
+            return so_far
 
         return _longest(rows, lambda row: [added, *_in_responses(row, own.all_turns)], tokens)
 

@@ -128,11 +128,33 @@ def _left_out(prompt: Prompt, row: Row, tokenizer: Tokenizer, thinking: bool) ->
     return list(dict.fromkeys(missing))
 
 
-def notes(task: TextTask, rows: Sequence[Row], tokenizer: Tokenizer, thinking: bool) -> list[str]:
-    """A sentence for each kind of text that the rows hold and their rendered prompts do not."""
+def _is_all_in(text: str, prompt: Prompt) -> bool:
+    """Whether a conversation has only its turns' words, which `text` has whole and in order."""
+    if isinstance(prompt, str):
+        return False
+    for turn in prompt:
+        if turn.keys() != {"role", "content"}:
+            return False
+        if words := turn["content"].strip():
+            _, found, text = text.partition(words)
+            if not found:
+                return False
+    return True
+
+
+def notes(
+    task: TextTask,
+    rows: Sequence[Row],
+    pieces: Sequence[Piece],
+    tokenizer: Tokenizer,
+    thinking: bool,
+) -> list[str]:
+    """A sentence for each kind of text that the rows hold and their rendered `pieces` do not."""
     found: dict[str, list[int]] = {}
-    for place, row in enumerate(rows, 1):
+    for place, (row, rendered) in enumerate(zip(rows, pieces, strict=True), 1):
         prompt = render(task, row["prompt"], tokenizer)
+        if _is_all_in(rendered.text, prompt) and not template_options(row):
+            continue  # which saves rendering it again with marks
         cause = "The model's chat template leaves out"
         if isinstance(prompt, str):
             cause = "A plain-text prompt, which no chat template sees, leaves out"

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import os
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -226,7 +227,8 @@ class Tokenizer:
         while part := [*itertools.islice(waiting, _AT_ONCE)]:
             starts = [(self._needed_start(x), x.raw) for x in part]
             wholes = [(start + x.text, raw) for (start, raw), x in zip(starts, part, strict=True)]
-            ids = self._encoded([*wholes, *starts])
+            needed = [start for start, x in zip(starts, part, strict=True) if x.start is not None]
+            ids = self._encoded([*wholes, *needed])
             for piece, start, whole in zip(part, starts, wholes, strict=True):
                 before = [] if piece.start is None else ids[start]
                 if self._known(ids[whole])[: len(before)] == before:
@@ -240,9 +242,20 @@ class Tokenizer:
         special = {(text, raw): raw and not (bos and text.startswith(bos)) for text, raw in texts}
         for adds in {*special.values()}:
             own = [key for key, x in special.items() if x == adds]
-            ids = tokenizer_files.encode(self._inner, [text for text, _ in own], adds)
-            found.update(zip(own, ids, strict=True))
+            found.update(zip(own, self._encode_all([text for text, _ in own], adds), strict=True))
         return found
+
+    def _encode_all(self, texts: list[str], adds_special: bool) -> list[list[int]]:
+        """The ids of each text. A shared start, such as a system message, is encoded once."""
+        may_share = len(texts) > 1 and not adds_special
+        shared = os.path.commonprefix(texts) if may_share else ""  # noqa: RUF071
+        cut, divider = max([(0, ""), *((shared.rfind(x), x) for x in self._dividers)])
+        if not cut:
+            return tokenizer_files.encode(self._inner, texts, adds_special)
+        # Both parts have the divider, since it may swallow the spaces on either side of it.
+        parts = [shared[:cut] + divider, *(text[cut:] for text in texts)]
+        start, *rests = tokenizer_files.encode(self._inner, parts, False)
+        return [start[:-1] + rest for rest in rests]
 
     def _known(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self.size:

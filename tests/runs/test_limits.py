@@ -1,6 +1,7 @@
 """Length limits that nobody set come from the data and the model's context."""
 
 import json
+import random
 
 import pytest
 import tiny
@@ -34,6 +35,19 @@ def test_given_responses_are_cut_only_by_the_context(policy, sizes):
     data = Given(task, task.rows, limits.fitted(policy, task, given=True), paired=False)
     kept = [len(sides[0]) for sides in data._given]
     assert kept == [min(b + 1, CONTEXT - a) for a, b in sizes]  # with the stop token
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_limit_for_pairs_is_that_of_tokenising_every_row(policy, seed):
+    rng = random.Random(seed)
+
+    def reply():
+        return rng.choice(["ab", "y", "é"]) * rng.randint(1, 300)
+
+    rows = [{"prompt": f"{i}", "chosen": reply(), "rejected": reply() + "!"} for i in range(300)]
+    task = tasks.TextTask(rows, chat=bool(seed % 2))
+    longest = Given(task, rows, policy.replace(max_new_tokens=1024), True).lengths[:, 1].max()
+    assert limits.fitted(policy, task, given=True, paired=True).max_new_tokens == longest
 
 
 def test_dpo_trains_on_the_whole_of_long_pairs_and_resumes_with_its_limit(policy, tmp_path, capsys):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tokenizers
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -21,6 +21,7 @@ ADDED = [
 ]
 WORDS = st.sampled_from([*(x.content for x in ADDED), "a", "b", " ", "\n", "<", ">"])
 TEXTS = st.lists(WORDS, max_size=6).map("".join)
+PIECES = st.builds(Piece, TEXTS, st.booleans(), st.none() | TEXTS)
 
 
 @pytest.fixture(scope="module", params=["bytes", "first", "prepend"])
@@ -43,12 +44,21 @@ def both(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     inner.save(str(folder / "tokenizer.json"))
     template = "".join(x.content for x in ADDED) + "{{ messages[-1].content }}</s>"
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return Tokenizer(folder), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-@given(st.lists(st.builds(Piece, TEXTS, st.booleans(), st.none() | TEXTS), max_size=20))
+@st.composite
+def with_one_start(draw):
+    shared, ends = draw(TEXTS) + draw(TEXTS), draw(st.lists(TEXTS, min_size=2, max_size=4))
+    return [Piece(shared + end) for end in ends]
+
+
+@settings(max_examples=300)
+@given(st.lists(PIECES, max_size=20) | with_one_start())
+@example([Piece("a [I] a"), Piece("a [I] b")])
+@example([Piece("a</s>a"), Piece("a</s> b")])
 @example([Piece("ab", False, "a<u>"), Piece(" a", False, "a[N]"), Piece("a", False, "abb")])
 def test_each_piece_has_the_ids_that_follow_its_whole_start(both, pieces):
     ours, theirs = both

@@ -1,5 +1,6 @@
 """Which Hugging Face tensors make up each of the decoder's parameters."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -64,10 +65,17 @@ def name_of(c: Config, module: str) -> str:
     return (_NAMES | dict(c.tensor_names))[module]
 
 
+@functools.lru_cache(maxsize=16)
+def _traced_shapes(config: Config) -> Any:
+    def init() -> Any:
+        return Decoder(config).init(jax.random.key(0), jnp.zeros((1, 2), jnp.int32))["params"]
+
+    return jax.eval_shape(init)
+
+
 def shapes(config: Config) -> dict[str, Any]:
-    """The decoder's parameters as shapes, with no values."""
-    blank = jnp.zeros((1, 2), jnp.int32)
-    return dict(jax.eval_shape(lambda: Decoder(config).init(jax.random.key(0), blank))["params"])
+    """The decoder's parameters as shapes, with no values. The tree is the caller's to change."""
+    return dict(jax.tree.map(lambda x: x, _traced_shapes(config)))
 
 
 def _in_attention(c: Config, path: str, shape: tuple[int, ...]) -> Source:
