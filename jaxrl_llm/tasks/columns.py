@@ -65,10 +65,11 @@ def of_rows(
 
 def _cells(rows: Sequence[Row], name: str) -> list[Any] | None:
     """A column's cells as a user's function gets them, or None if no row has the column."""
-    if name not in BOOKKEEPING:
-        cells = [x for row in rows if not row.get(RAW) and (x := row.get(name)) is not None]
-        if cells and len(cells) == len(rows):  # so the source's own columns change nothing
-            return cells
+    # The source's own columns only fill gaps, unless a row is raw. Merging them into every row
+    # is dozens of times slower than this, and a run asks for each column several times.
+    cells = [None if row.get(RAW) else row.get(name) for row in rows]
+    if cells and name not in BOOKKEEPING and all(x is not None for x in cells):
+        return cells
     whole = [row_columns(row) for row in rows]
     spellings = list(dict.fromkeys(key for row in whole for key in row))
     keys = [name] if name in spellings else [x for x in spellings if fold(str(x)) == fold(name)]
