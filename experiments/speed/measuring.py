@@ -99,10 +99,14 @@ def ratio(x: Mapping[str, float], ours: Mapping[str, float], part: str = "step")
     return (x[part] / x.get("length", 1)) / (ours[part] / ours.get("length", 1))
 
 
+def is_training(x: Mapping[str, float]) -> bool:
+    """Whether a step both sampled and updated."""
+    return bool(x.get("sampling")) and x["update"] > 0.01 * x["step"]
+
+
 def show(system: str, x: dict[str, float], ours: dict[str, float] | None) -> None:
-    is_training = x.get("sampling") and x["update"] > 0.01 * x["step"]
     said = f"{system}: {x['step']:.3g} s a step ({x['fastest']:.3g} to {x['slowest']:.3g})"
-    if is_training:
+    if is_training(x):
         said += (
             f": sampling {x['sampling']:.2f}, reward {x['reward']:.2f}, update {x['update']:.2f}"
         )
@@ -118,7 +122,7 @@ def show(system: str, x: dict[str, float], ours: dict[str, float] | None) -> Non
     if usage := [f"{k.replace('usage/', '')} {y:.2f}" for k, y in x.items() if "usage/" in k]:
         print(f"  {', '.join(usage)}.")
     if ours and ours is not x:
-        parts = ["step", "sampling", "update"] if is_training else ["step"]
+        parts = ["step", "sampling", "update"] if is_training(x) else ["step"]
         if system == "continuous" and ours.get("sampling"):  # which does not train
             parts = ["sampling"]
         ratios = (f"{part} {ratio(x, ours, part):.2f}" for part in parts)

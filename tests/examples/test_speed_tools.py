@@ -48,7 +48,8 @@ def test_the_benchmarks_table_has_the_newest_time_of_the_fastest_peer_for_each_t
         figures = {"step": step, "first": 9, "length": length, "memory": 1}
         results.append(tmp_path / "results.jsonl", case, system, figures)
     assert results.table(tmp_path / "results.jsonl").splitlines()[2:] == [
-        "| chat | small | Python | 2 | 9 | 1.0 GB | transformers | 6 | 1.0 GB | 2.00 |"
+        "| `chat` for 4 turns, of up to 96 tokens | 2 | 9 | 1.0 GB "
+        "| transformers | 6 | 1.0 GB | **2.0** |"
     ]
 
 
