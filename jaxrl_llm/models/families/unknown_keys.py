@@ -47,8 +47,8 @@ def refuse_features(config: Mapping[str, Any]) -> None:
 
 def undeclared(model_type: str, unread: Mapping[str, Any]) -> set[str]:
     """The `unread` keys that transformers' config class for `model_type` does not declare."""
-    keys = unread.keys() - _CHANGE_NO_LOGIT
-    if not keys:
+    keys = unread.keys() - _CHANGE_NO_LOGIT - {"_name_or_path", "mlp_bias"}  # the bias is off
+    if keys <= {*_NOTES, "rope_interleaved"}:
         return keys
     from transformers import CONFIG_MAPPING
 
