@@ -119,4 +119,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    if argv is None and isinstance(flags, Chat | Data | Export):
+        # Python would take half a second to collect the imports' objects as it exits. These
+        # commands run none of the user's code, whose open files might rely on that.
+        gc.freeze()
     return status
