@@ -170,6 +170,7 @@ def test_splash_has_room_for_every_mask_that_a_row_needs():
             fullest = max(fullest, needed / splash.most_masks(256, 4, window, has_common))
     assert 0.5 < fullest <= 1
     assert splash.mask_bytes(25_600) < 0.75 * 2**30
+    assert splash.mask_bytes(25_600, has_common=True) < 0.9 * 2**30
 
 
 @pytest.mark.parametrize("window", [None, 50])

@@ -3,7 +3,7 @@
 The kernel cuts the scores into square blocks. It skips a block that is all hidden, and reads a mask
 only for one that is partly hidden. Given a whole mask, JAX would store every block of it, 4 bytes
 for each score. So the tables of blocks are made here, with room for only the masks that are read.
-For a row of 25,600 tokens, those take 0.7 GiB at a time.
+For a row of 25,600 tokens, those take 0.7 GiB at a time, or 0.9 with a common start.
 
 Letters in shapes: N columns of the row, and B blocks along it of n columns each.
 """
