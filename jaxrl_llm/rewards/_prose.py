@@ -25,7 +25,7 @@ _WORD = rf"""
 """
 _PROSE = re.compile(
     rf"""
-    (?:{_WORD}) (?:[ ,'"-]*+ (?:{_WORD}))*+
+    (?:{_WORD}) (?> (?:[ ,'"-]*+ (?:{_WORD}))* )  # before 3.11.5, (...)*+ matches wrongly
     | (?<=\S):[ ] | [\u2014"]
     | [ ]\( (?=[^()]{{0,40}}? (?:{_WORD}))  # a remark opens
     """,

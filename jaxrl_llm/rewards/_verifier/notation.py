@@ -108,7 +108,8 @@ def _unit_pattern(word: str) -> re.Pattern[str]:
         rf"""
         (?<=[^-+*/=,({{\\ {UPRIGHT}]) (?<![a-zA-Z](?=[a-zA-Z]))  # after no operator, in no word
         [ ]? (?:\\frac)? [ {{(]* (?:{word})
-        (?: {power} (?: [ ./{{}}()] | \\cdot | {word} | (?<=[ /])(?:of|an?|s|h)\b ) )*+ {power} $
+        (?> (?: {power} (?: [ ./{{}}()] | \\cdot | {word} | (?<=[ /])(?:of|an?|s|h)\b ) )* )
+        {power} $
         """,
         re.VERBOSE,
     )
