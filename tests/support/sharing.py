@@ -100,7 +100,7 @@ def _leave_out_what_is_unread(compiler, function):
         setup = setup.replace(policy=setup.policy.replace(name=None, base_name=None))
     samples = getattr(function, "func", function).__module__ == engine.__name__
     if samples and not isinstance(compiler, LaneCompiler):
-        read = ("offline", "prompts", "group", "keep_top")
+        read = ("offline", "prompts", "group", "keep_top", "carry")
         method, top = {x: getattr(setup.method, x) for x in read}, {"top_tokens", "top_logp"}
         compiler.numbers = {}
         setup = setup.replace(
