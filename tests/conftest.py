@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib.metadata
 import os
+import time
 import uuid
 from pathlib import Path
 from unittest import mock
@@ -12,7 +13,8 @@ stores.isolate()  # first, while there is one thread
 
 # Compiling is most of the suite's time, so it is traded for run time, and programs are cached.
 _flags = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
+_knows_jaxlib = importlib.metadata.version("jaxlib").startswith("0.10.")  # whose internals change
+if _knows_jaxlib:
     _flags += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
     _flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has its own tests
 _cache = str(Path(__file__).parents[1] / ".compiled_cache")
@@ -39,16 +41,20 @@ import written  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 collect_ignore = ["accelerators"]  # `make accelerators` runs those, in an environment of their own
-gc.set_threshold(100_000, 20, 100)  # tracing makes many objects that live long
+gc.set_threshold(2_000_000, 1000, 1000)  # tracing makes many objects that live long
+if _knows_jaxlib:  # it would record a traceback for each operation that it traces
+    importlib.import_module("jaxlib._jax").set_tracebacks_enabled(False)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 sharing.install()
 _cleared_at = 0  # the process's size in bytes
+_counted_at = 0.0  # the process's CPU time in seconds
 
 
 def _forget_programs():
     sharing.clear()
     jax.clear_caches()
+    gc.unfreeze()
     gc.collect()
 
 
@@ -61,17 +67,27 @@ def _bounded_memory():
     """
     global _cleared_at
     yield
-    if (size := psutil.Process().memory_info().rss) > max(6 * 2**30, _cleared_at + 2**28):
+    if (size := psutil.Process().memory_info().rss) > max(5 * 2**30, _cleared_at + 2**28):
         _cleared_at = size
         _forget_programs()
 
 
 @pytest.fixture(autouse=True)
-def _bounded_mappings():
-    """Linux allows a process 65,530 memory mappings by default, and each program takes many."""
+def _tidied():
+    """Collect the garbage every few seconds, and spare later collections what is left.
+
+    Linux allows a process 65,530 memory mappings by default, and each program takes many. Counting
+    them takes longer than most tests do.
+    """
+    global _counted_at
     yield
+    if time.process_time() < _counted_at + 5:
+        return
     if Path("/proc/self/maps").read_bytes().count(b"\n") > 45_000:
         _forget_programs()
+    gc.collect()
+    gc.freeze()
+    _counted_at = time.process_time()
 
 
 @pytest.fixture

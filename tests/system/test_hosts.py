@@ -1,6 +1,7 @@
 """Several hosts: meeting, losing one, and sharing an evaluation or a sweep."""
 
 import concurrent.futures
+import gc
 import re
 import socket
 import time
@@ -120,6 +121,7 @@ def slurm_tasks(root, code, **env):
     env |= {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
     env |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_TASKS_PER_NODE": "2"}
     env["JAX_COORDINATOR_ADDRESS"] = env["JAX_COORDINATOR_BIND_ADDRESS"] = machines.free_address()
+    code = f"import gc; gc.set_threshold{gc.get_threshold()}\n{code}"
     return [machines.Machine(root / i, [], env | {"SLURM_LOCALID": i}, code) for i in ("0", "1")]
 
 
