@@ -24,11 +24,11 @@ FINDINGS = sorted({*re.findall(r"python experiments/papers/(\w+)\.py", PAGE)})
 
 
 @pytest.fixture
-def study_output(monkeypatch, tmp_path, capsys):
+def study_output(on_host, tmp_path, capsys):
     """Runs a script, checks its plot, and returns what it printed."""
 
     def run(name, *flags):
-        monkeypatch.setattr(sys, "argv", [name, "--out", str(tmp_path), *map(str, flags)])
+        on_host(sys, "argv", [name, "--out", str(tmp_path), *map(str, flags)])
         runpy.run_path(str(ROOT / "experiments/papers" / f"{name}.py"), run_name="__main__")
         printed = capsys.readouterr().out
         assert re.search(r"\d\.\d", printed)
@@ -46,10 +46,10 @@ def test_every_study_has_its_finding_and_its_plot():
 
 @pytest.mark.parametrize("name", FINDINGS)
 def test_a_study_finds_its_result_and_draws_its_plot(
-    name, study_output, model_folder, tmp_path, monkeypatch
+    name, study_output, model_folder, tmp_path, on_host
 ):
     """A tiny model stands in for SmolLM2. It cannot add, so an even length counts as right."""
-    monkeypatch.setattr(sums_model, "right_sum", lambda texts, *_: [len(x) % 2 == 0 for x in texts])
+    on_host(sums_model, "right_sum", lambda texts, *_: [len(x) % 2 == 0 for x in texts])
     printed = study_output(name, "--quick", "--model", model_folder, "--runs", tmp_path / "runs")
     if name not in study_results.FROM_TABLES:
         study_results.check_quick(name, printed)

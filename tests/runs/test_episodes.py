@@ -386,9 +386,9 @@ def test_a_database_and_a_signal_work_as_on_the_main_thread(policy, added, with_
     assert not any(x.db for x in made)
 
 
-def test_a_sleeping_tool_times_out_while_the_other_episodes_finish(policy, monkeypatch):
+def test_a_sleeping_tool_times_out_while_the_other_episodes_finish(policy, on_host):
     calls, closed, released = itertools.count(), [], threading.Event()
-    monkeypatch.setattr(Episode, "close", lambda self: closed.append(self))
+    on_host(Episode, "close", lambda self: closed.append(self))
     sleepy = like_add(lambda: released.wait() if next(calls) == 0 else 42)
     play(policy, tools=[sleepy], tool_seconds=4)
     released.set()

@@ -27,6 +27,7 @@ from jaxrl_llm.sampling.compiler import Compiler
 from jaxrl_llm.step.numbers import with_numbers
 from jaxrl_llm.sweeps import memory
 from jaxrl_llm.sweeps.lanes import LaneCompiler
+from jaxrl_llm.tasks.toys.running_sum import RunningSum
 from jaxrl_llm.text.tokenizer import Tokenizer
 
 _LIBRARY = str(Path(jaxrl_llm.__file__).parent)
@@ -80,8 +81,8 @@ def _once(key, make):
 
 def _remembered(function):
     @functools.wraps(function)
-    def remembered(*args):
-        return _once(key_of([function, args]), lambda: function(*args))
+    def remembered(*args, **options):
+        return _once(key_of([function, args, options]), lambda: function(*args, **options))
 
     return remembered
 
@@ -146,6 +147,7 @@ def _lane_bytes(source, numbers, estimate=memory.lane_bytes):
 def install():
     Compiler.compile, memory.lane_bytes = _compile, _lane_bytes
     checks.dry_run, identity.probed = _remembered(checks.dry_run), _remembered(identity.probed)
+    RunningSum.policy = _remembered(RunningSum.policy)  # which trains for several seconds
     patch, undo = pytest.MonkeyPatch.setattr, pytest.MonkeyPatch.undo
 
     def patch_and_note(self, *args, **options):

@@ -93,10 +93,10 @@ def test_a_run_outlasts_outages_between_steps_and_within_a_save_and_a_restore(
 
 
 def test_a_bucket_that_stays_down_is_not_taken_for_empty_and_the_run_says_what_is_saved(
-    bucket, server, monkeypatch
+    bucket, server, on_host, monkeypatch
 ):
     monkeypatch.setenv(_outages.MINUTES_VARIABLE, "0")
-    monkeypatch.setattr(lease, "SILENT_SECONDS", 0)
+    on_host(lease, "SILENT_SECONDS", 0)
     run(bucket, 2)
     with pytest.raises(Outage, match=r"Cannot reach the bucket.* is of step 2, so 2 finished step"):
         run(bucket, 6, callbacks=[lambda step, _: stores.go_away(server)])
@@ -111,10 +111,10 @@ def test_a_bucket_that_stays_down_is_not_taken_for_empty_and_the_run_says_what_i
 @pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGTERM, Terminated), (signal.SIGINT, KeyboardInterrupt)]
 )
-def test_a_signal_cuts_the_wait_short(bucket, server, monkeypatch, capsys, number, raised):
+def test_a_signal_cuts_the_wait_short(bucket, server, on_host, monkeypatch, capsys, number, raised):
     monkeypatch.setenv(_outages.MINUTES_VARIABLE, "1000")
-    monkeypatch.setattr(stopping, "OUTAGE_SECONDS", 0.1)
-    monkeypatch.setattr(_outages, "_remind", lambda *_: once.acquire(False) and stop())
+    on_host(stopping, "OUTAGE_SECONDS", 0.1)
+    on_host(_outages, "_remind", lambda *_: once.acquire(False) and stop())
     once, stop = threading.Lock(), lambda: os.kill(os.getpid(), number)
     with pytest.raises(KeyboardInterrupt) as caught:
         run(bucket, 4, callbacks=[lambda step, _: stores.go_away(server)])
