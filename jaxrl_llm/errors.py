@@ -51,11 +51,18 @@ def restated(error: BaseException, message: str) -> InputError:
     return Outage(message) if isinstance(error, Outage) else InputError(message)
 
 
+def is_count(value: object, least: int = 1) -> bool:
+    """Whether `value` is a whole number from `least`. True and False are not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        return False
+    return int(value) >= least
+
+
 def require_counts(**counts: int | None) -> None:
     """Raise `InputError` unless each of `counts` is None or a whole number of at least 1."""
     for name, count in counts.items():
         require(
-            count is None or (isinstance(count, numbers.Integral) and count >= 1),
+            count is None or is_count(count),
             f"{name} must be a whole number from 1, not {count!r}.",
         )
 

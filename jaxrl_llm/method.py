@@ -14,7 +14,7 @@ from jaxrl_llm._stats import Number
 from jaxrl_llm.advantages import Stateful
 from jaxrl_llm.critic import Critic
 from jaxrl_llm.diagnostics import Gradients, traces
-from jaxrl_llm.errors import InputError, require
+from jaxrl_llm.errors import InputError, is_count, require
 from jaxrl_llm.losses import Loss, distill, score_centred, truncated_importance, truncated_softmax
 from jaxrl_llm.losses.algebra import active_terms, is_pairwise, rescaled
 from jaxrl_llm.losses.sampler_corrections import is_centred
@@ -235,7 +235,7 @@ class Method:
             count, least = getattr(self, name), 0 if name in _FROM_ZERO else 1
             is_unset = name == "max_staleness" and count is None
             require(
-                is_unset or (isinstance(count, int | np.integer) and count >= least),
+                is_unset or is_count(count, least),
                 f"{name} must be a whole number from {least}, not {count!r}.",
             )
         require(

@@ -60,7 +60,7 @@ class Common(Grading, DataFlags, Generation, Prompting, Episodes, Loading, Devic
     lr: float | None = None
     """The learning rate: by default the method's 1e-6, or one that suits the built-in task."""
     set: list[str] = setting([], metavar="NAME=VALUE")
-    """Any other setting of the method, such as eps_high=0.3, kl_coef=0 or warmup_steps=5."""
+    """Any other setting of the method, such as eps_high=0.3, kl_coef=0, lag=1 or carry=16."""
     teacher: str | None = setting(None, names_files=True, metavar="MODEL")
     """A frozen model with the same tokenizer, for the method distill or --set distill_coef=1."""
     held_out_split: str | None = None

@@ -11,6 +11,7 @@ from jaxrl_llm.jobs import meshes
 from jaxrl_llm.jobs.job import Blaming, Job
 from jaxrl_llm.jobs.models import Models
 from jaxrl_llm.models import layout
+from jaxrl_llm.policies import running
 from jaxrl_llm.run import checks, identity, migrations
 from jaxrl_llm.run.choose_source import with_limits
 from jaxrl_llm.run.dry_run import OwnInputs, dry_run
@@ -79,9 +80,6 @@ def prepare(
     with blaming():
         for group in groups:
             _check(group, task, models.has_teacher, devices)
-    if timetable and devices.sample_batch:
-        for group in groups:
-            sizes.sampler_calls(Needs.of(group.fullest).prompts)
 
     if has_mesh:
         (group,) = groups
@@ -92,6 +90,9 @@ def prepare(
     job = Job(groups, policy, policy, teacher, task, devices, sizes, shown, blaming=blaming)
     if timetable is None:
         return job
+    if not running.has_slots(policy):
+        for group in groups:
+            sizes.sampler_calls(Needs.of(group.fullest).prompts)
 
     if forked and forked.parent and not stored.has_steps:
         stored = forked.parent  # whose rows and limits a fork keeps, as a resumed run would

@@ -123,6 +123,7 @@ def train(
             that room, so more of them may fit. Lower it if training runs out of memory: it changes
             the result only by rounding. None chooses a size that suits the device.
         sample_batch: How many groups of the greatest length the cache holds, over all devices.
+            For a policy with a `sample` of its own, it must divide the prompts.
             More run at once while they are short. A language model's samples change with it only by
             rounding, unless the method has `carry`. None has room for all groups, but on a CPU for
             at most 64 responses. A policy that defines its own `sample` is called with this many

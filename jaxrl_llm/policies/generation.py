@@ -13,6 +13,7 @@ from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxrl_llm import notes
 from jaxrl_llm.errors import require, require_counts, require_seed
 from jaxrl_llm.models import layout
 from jaxrl_llm.policies import running
@@ -153,6 +154,15 @@ class PolicyCompiler(Compiler[Policy]):
         return running.tracing(setup, self._mesh)
 
 
+class _AnnouncingCompiler(PolicyCompiler):
+    """For someone who is waiting for a reply."""
+
+    def compiling(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        if not name.startswith("_"):
+            notes.say(f"Compiling {name} ...")
+        return super().compiling(name)
+
+
 def engine_for(policy: Policy) -> Engine:
     """An engine that samples from `policy` outside a run."""
     return Engine(PolicyCompiler(policy))
@@ -171,7 +181,8 @@ def reply(policy: Policy, prompt: np.ndarray, limit: int, key: Array) -> Rollout
     (request,) = requests(policy, size=1, samples=1, slots=1)
     draw = RequestDraw.of(policy, request, Keyed.by(key), 0)
     prompts = padded([prompt], request.ids, limit, _least_width([prompt]))
-    return engine_for(policy).sample("the sampler", draw, prompts)[0]
+    name = f"the sampler for up to {prompts.tokens.shape[1]} tokens of conversation"
+    return Engine(_AnnouncingCompiler(policy)).sample(name, draw, prompts)[0]
 
 
 def rollouts(

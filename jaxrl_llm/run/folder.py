@@ -90,7 +90,8 @@ def require_unchanged(path: AnyPath, changes: Sequence[str]) -> None:
     require(
         not changes,
         f"{path} holds results with other settings: {'; '.join(changes)}. "
-        "Repeat those settings and that code, or choose another folder for out.",
+        "Repeat those settings and that code, or choose another folder for out. To go on there "
+        "from a checkpoint with other settings, give it as fork.",
     )
 
 

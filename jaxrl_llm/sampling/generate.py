@@ -465,7 +465,9 @@ def usage(now: SamplerState) -> dict[str, Array]:
     """The sampler's `usage/` metrics.
 
     `slot_occupancy` is the share of the rows run that were writing a response. `cache_read` is the
-    number of cached positions read, divided by the number that were in use.
+    number of cached positions read, divided by the number that were in use. Both are 1 if nothing
+    was decoded, as when enough carried groups had ended already.
     """
     live_rows, rows, live, read = now.usage.sum(0)
-    return {"usage/slot_occupancy": divide(live_rows, rows), "usage/cache_read": divide(read, live)}
+    shares = {"slot_occupancy": divide(live_rows, rows), "cache_read": divide(read, live)}
+    return {f"usage/{name}": jnp.where(rows > 0, x, 1.0) for name, x in shares.items()}

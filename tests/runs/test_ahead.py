@@ -146,6 +146,14 @@ def test_devices_that_only_sample_give_the_same_run(policy):
     assert_close(untimed(apart.metrics), untimed(shared.metrics), 1e-4)
 
 
+def test_the_cache_may_have_room_for_more_groups_than_a_step_trains_on(policy):
+    """By default a CPU has a slot for each of these 11 groups. Some steps need no decoding."""
+    given, usual = run(policy, carry=7, sample_batch=11, steps=8), run(policy, carry=7, steps=8)
+    assert_close(untimed(given.metrics), untimed(usual.metrics))
+    drawn = usual.metrics["generated_tokens"] + np.diff(usual.metrics["carried_tokens"], prepend=0)
+    assert set(usual.metrics["usage/slot_occupancy"][drawn == 0].tolist()) == {1}
+
+
 def test_carried_tokens_keep_their_log_probs_and_no_prompt_is_lost(policy):
     result, seen, weights = watched(policy, carry=3, sample_batch=4, keep_cache=False)
     mixed = 0
@@ -315,6 +323,7 @@ def test_settings_that_cannot_act_are_refused(policy):
         "lag must be a whole number from 0": {"lag": -1},
         "wait 2.25 steps on average": {"carry": 9, "max_staleness": 2},
         "max_staleness must be a whole number from 1": {"carry": 1, "max_staleness": 0},
+        "carry must be a whole number from 0, not True": {"carry": True},
         "keep_cache must be true or false": {"carry": 1, "keep_cache": "yes"},
         "Remove keep_cache": {"carry": 1, "keep_cache": True, "lag": 1, "sampler_devices": 4},
         "importance_cap must be above 0": {"importance_cap": 0},

@@ -104,7 +104,7 @@ def test_a_lane_gets_a_mesh_only_if_it_needs_one_and_plan_agrees(model_folder, o
         ({"mesh": {"lanes": 2}}, "axes are data, fsdp, expert, tensor, not lanes"),
         ({"mesh": {"tensor": 4}}, "2 key-value heads do not divide over tensor=4"),
         ({"mesh": {"fsdp": 4}, "grid": {"prompts": [4, 6]}}, "6 prompts do not divide over the"),
-        ({"sample_batch": 4, "grid": {"prompts": [4, 6]}}, "must divide the 6 prompts"),
+        ({"sample_batch": 3, "mesh": {"fsdp": 2}}, "sample_batch must be a multiple of 2"),
     ],
 )
 def test_devices_that_do_not_suit_every_lane_are_refused(model_folder, options, message):
