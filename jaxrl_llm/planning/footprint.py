@@ -128,11 +128,10 @@ class NetworkBytes:
     def training(
         self,
         row: int,
-        updates: int,
         has_head: bool = True,
         frozen: Sequence["NetworkBytes"] | None = None,
     ) -> float:
-        """For so many `updates`, whose gradients are summed over packed rows of `row` tokens.
+        """For an update, whose gradient is summed over packed rows of `row` tokens.
 
         If the loss names logits, `frozen` lists the other models that it reads, which may be none.
         """
@@ -143,10 +142,7 @@ class NetworkBytes:
         layers = self.gradient + self._layer(row, backward=True)
         needed = self._kept(row) + self.gradient + max(head, layers)
         needed += sum(x.beside_training(row) for x in frozen or ())
-        # In a loop over updates, the transposed weights take the place of the originals.
-        if updates == 1 or self._is_frozen or self.chip.platform != "gpu":
-            needed += self._rearranged
-        return _WITH_GAPS * needed
+        return _WITH_GAPS * (needed + self._rearranged)
 
     def reading(self, row: int) -> float:
         """For the layers of a frozen model that runs within another's update."""
@@ -371,9 +367,9 @@ class Footprint:
         for name, model in step.models.items():
             network = self._network(model, is_first)
             if name == "update":
-                needed[name] = held + network.training(part, updates, frozen=frozen)
+                needed[name] = held + network.training(part, frozen=frozen)
             elif name == "critic":
-                needed[name] = held + network.training(part, updates, has_head=False)
+                needed[name] = held + network.training(part, has_head=False)
             else:
                 needed[name] = held + network.scoring(whole)
         gradient = self._network(step.models["update"], is_first).gradient
