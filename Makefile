@@ -2,8 +2,8 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN = $(VENV)/bin
-# For two cores. The third worker uses the time in which tests wait for hosts, leases and retries.
-PYTEST = $(BIN)/pytest -q -n 3 --dist worksteal
+# A worker takes up to 8 GB. On two cores a third makes the suite slower.
+PYTEST = $(BIN)/pytest -q -n 2 --dist worksteal
 # Where the TPU compiler is installed, it would otherwise ask a cloud metadata server for a TPU.
 export TPU_SKIP_MDS_QUERY = 1
 

@@ -67,7 +67,7 @@ def _bounded_memory():
     """
     global _cleared_at
     yield
-    if (size := psutil.Process().memory_info().rss) > max(5 * 2**30, _cleared_at + 2**28):
+    if (size := psutil.Process().memory_info().rss) > max(6 * 2**30, _cleared_at + 2**28):
         _cleared_at = size
         _forget_programs()
 
