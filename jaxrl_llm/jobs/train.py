@@ -123,11 +123,10 @@ def train(
             that room, so more of them may fit. Lower it if training runs out of memory: it changes
             the result only by rounding. None chooses a size that suits the device.
         sample_batch: How many groups of the greatest length the cache holds, over all devices.
-            For a policy with a `sample` of its own, it must divide the prompts.
             More run at once while they are short. A language model's samples change with it only by
             rounding, unless the method has `carry`. None has room for all groups, but on a CPU for
             at most 64 responses. A policy that defines its own `sample` is called with this many
-            prompts at a time, so its random draws do change.
+            prompts at a time, which must divide `prompts`, and its random draws do change.
         mesh: How to spread the work over devices, as a size for any of the axes `data`, `fsdp`,
             `expert` and `tensor`, such as `{"fsdp": 4, "tensor": 2}`. None uses the mesh that the
             policy was loaded onto. If there is none, it chooses one that is estimated to fit, as

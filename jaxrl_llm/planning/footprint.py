@@ -330,9 +330,8 @@ class Footprint:
     def sampler(self, sizes: Sizes) -> float:
         step = self.step
         model = step.policy if step.method.offline else step.models["update"]
-        first, further = (
-            self._network(model, x).sampling(step.loops(sizes).room) for x in (True, False)
-        )
+        room = step.loops(sizes).room
+        first, further = (self._network(model, x).sampling(room) for x in (True, False))
         return self._of_all_lanes(first, further) + self._carried(sizes, "sampler")
 
     def stages(self, sizes: Sizes) -> dict[str, float]:

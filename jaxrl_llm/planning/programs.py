@@ -219,7 +219,10 @@ class Step:
         )
 
     def loops(self, sizes: Sizes) -> Loops:
-        """The sizes of the sampler's caches and loops on one device."""
+        """The sizes of the sampler's caches and loops on one device.
+
+        They are read from a real sampler, which is built from shapes and never run.
+        """
         prompts, found = self._prompts(carry.groups_under_way(self.setup)), []
 
         def ask(setup: Setup, state: State) -> None:

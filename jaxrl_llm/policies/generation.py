@@ -155,7 +155,7 @@ class PolicyCompiler(Compiler[Policy]):
 
 
 class _AnnouncingCompiler(PolicyCompiler):
-    """For someone who is waiting for a reply."""
+    """Says when it compiles a sampler, so that a chat does not seem to hang meanwhile."""
 
     def compiling(self, name: str) -> contextlib.AbstractContextManager[Any]:
         if not name.startswith("_"):
@@ -169,9 +169,10 @@ def engine_for(policy: Policy) -> Engine:
 
 
 def _least_width(table: Sequence[np.ndarray]) -> int:
-    """A prompt that is asked alone is padded to 64, 128, 256, ... tokens, and so to few shapes.
+    """The least width to pad the prompts to: 64, 128, 256, ... for a single one, and otherwise 1.
 
-    A conversation grows at each turn, and compiling takes far longer than reading the padding.
+    Each width compiles a sampler. A conversation grows at each turn, and compiling takes far longer
+    than reading the padding, so it is given few widths.
     """
     return max(64, 1 << (len(table[0]) - 1).bit_length()) if len(table) == 1 else 1
 

@@ -36,8 +36,9 @@ def max_staleness(method: Method) -> int:
 def due(age: np.ndarray, wanted: int, most_rounds: int) -> np.ndarray:
     """Which groups must end in this round, given how often each was carried over, oldest first.
 
-    Each later round takes P = `wanted` groups. So a group with S rounds left can have S P - 1 older
-    ones stay with it, and any more of them are due now.
+    No group may be carried over more than `most_rounds` times, and each round trains on `wanted`
+    groups. So if a group has S rounds left, it and the older ones that stay can number at most
+    S times `wanted`. Where there are more, the oldest must end now.
     """
     rank = np.arange(age.shape[-1])
     too_many = rank + 1 - (most_rounds - age.astype(np.int64)) * wanted
